@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Literal, Protocol, get_args
@@ -37,6 +38,7 @@ class Tensor:
     slot: str = ""
     layout: str = ""  # a kernel's axes, where they are not in TensorFlow's order: OHWI, OI or 1HWO
     aliases: tuple[str, ...] = ()  # what other containers of the same model call it
+    settings: Mapping[str, object] | None = None  # its layer's Keras config, where the source stores one
 
     @property
     def size(self) -> int:
