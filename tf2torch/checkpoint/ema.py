@@ -62,6 +62,7 @@ def with_ema(checkpoint: Checkpoint) -> Checkpoint:
         separator=checkpoint.separator,
         notes=[*checkpoint.notes, note],
         damage=checkpoint.damage,
+        architecture=checkpoint.architecture,
     )
     averaged.local, averaged.raw = checkpoint.local, checkpoint
     return averaged

@@ -41,6 +41,7 @@ class Checkpoint(Mapping[str, Array]):
         notes: Iterable[str] = (),
         damage: Iterable[str] = (),
         optimizers: list[StoredOptimizer] | None = None,
+        architecture: dict[str, Any] | None = None,
     ) -> None:
         self.location = str(location)
         self.local = Path(location)  # where it lies on this disk, even if `location` is an archive or a URL
@@ -51,6 +52,7 @@ class Checkpoint(Mapping[str, Array]):
         self.notes = list(notes)
         self.damage = list(damage)  # faults that leave the listing usable, but no migration
         self.optimizers = optimizers  # None where only the tensors' names can show them
+        self.architecture = architecture  # the model's raw Keras config, where the source stores one
         self.cleanups: list[Callable[[], None]] = []
         self.tensors: dict[str, Tensor] = {}
         for tensor in tensors:
