@@ -281,6 +281,7 @@ class _Namer:
         first = len(self.trained)
         for tensor, (name, *others) in zip(tensors, spellings, strict=True):
             self.order[tensor] = len(self.order)
+            tensor.settings = config.options if config else None
             tensor.path = tensor.name = "/".join((*layer.route, name))
             routes = dict.fromkeys((layer.route, layer.by_attribute))
             tensor.aliases = tuple("/".join((*route, other)) for route in routes for other in (name, *others))[1:]
