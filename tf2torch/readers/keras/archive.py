@@ -38,6 +38,8 @@ def open_keras_archive(path: Path) -> Checkpoint:
         checkpoint = Checkpoint(
             path, "Keras archive", tensors, files=parts.files, notes=parts.notes + notes, optimizers=optimizers
         )
+        if config := parts.records.get(_CONFIG):
+            checkpoint.architecture = {**config, "keras_version": version}
         checkpoint.cleanups.append(stack.pop_all().close)
         return checkpoint
 
