@@ -19,6 +19,14 @@ MAX_PATH_DEPTH = 200
 MAX_TENSORS = 2_000_000
 
 
+def check_tensor_count(location: object, number: int) -> None:
+    """Readers call this as soon as they know a count, before they describe any tensor."""
+    if number > MAX_TENSORS:
+        raise SourceError(
+            f"{location} holds more than the limit of {MAX_TENSORS:,} tensors. If it is not corrupt, save it in parts."
+        )
+
+
 class Checkpoint(Mapping[str, Array]):
     """Maps each path to its array, which is read and checksummed when it is asked for.
 
@@ -60,8 +68,7 @@ class Checkpoint(Mapping[str, Array]):
                 raise SourceError(f"{location} holds two tensors with the path {tensor.path}.")
             if max(tensor.path.count(separator), tensor.name.count(separator)) >= MAX_PATH_DEPTH:
                 raise SourceError(f"{location} has a path of more than {MAX_PATH_DEPTH} segments, which is refused.")
-            if len(self.tensors) > MAX_TENSORS:
-                raise SourceError(f"{location} holds more than {MAX_TENSORS:,} tensors, which is refused.")
+            check_tensor_count(location, len(self.tensors))
         self._graph = graph
         self._namespaces: list[Node] = []
 

@@ -3,6 +3,7 @@
 from pathlib import Path, PureWindowsPath
 
 from tf2torch.errors import SourceError
+from tf2torch.readers.protos import MAX_RANK
 from tf2torch.text import printable, size_text
 
 _ALWAYS_ALLOWED = 512 << 20
@@ -20,9 +21,15 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def check_rank(label: str, rank: int) -> None:
+    if rank > MAX_RANK:
+        raise SourceError(f"{label} claims {rank:,} axes, over the limit of {MAX_RANK}. The file is corrupt.")
+
+
 def check_expansion(label: str, packed: int, unpacked: int) -> None:
     if unpacked > max(_ALWAYS_ALLOWED, _MAX_RATIO * packed):
         raise SourceError(
-            f"{label} claims to expand from {size_text(packed)} to {size_text(unpacked)}, far more than weights "
-            "do. It is corrupt or a decompression bomb. If you trust it, store it uncompressed."
+            f"{label} claims to expand from {size_text(packed)} to {size_text(unpacked)}, over the limit of "
+            f"{_MAX_RATIO} times or {size_text(_ALWAYS_ALLOWED)}. It is corrupt or a decompression bomb. "
+            "If you trust it, store it uncompressed."
         )

@@ -25,9 +25,16 @@ def parse_json(data: bytes, path: Path) -> dict[str, Any]:
     return document
 
 
+def check_json_size(label: object, size: int) -> None:
+    if size > MAX_JSON_SIZE:
+        raise SourceError(
+            f"{label} has {size:,} bytes, over the limit of {MAX_JSON_SIZE >> 20} MiB for JSON. "
+            "It is corrupt, or describes no model. Fetch it again."
+        )
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_SIZE:
-        raise SourceError(f"{path} is over {MAX_JSON_SIZE >> 20} MiB, too large for an index.")
+    check_json_size(path, path.stat().st_size)
     return parse_json(path.read_bytes(), path)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from fastcrc.crc32 import iscsi as crc32c
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.dtypes import DTYPES, SAFETENSORS_NAMES, DType
 from tf2torch.errors import SourceError
-from tf2torch.readers.manifests import MAX_JSON_SIZE, parse_json
-from tf2torch.readers.protos import MAX_RANK
+from tf2torch.readers.guards import check_rank
+from tf2torch.readers.manifests import check_json_size, parse_json
 from tf2torch.readers.record import recorded_checksums
 from tf2torch.readers.storage import RawStorage, UnreadableStorage
 
@@ -21,10 +22,14 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
     size = path.stat().st_size
     with path.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
-        if start > min(size, MAX_JSON_SIZE):
+        if start > size:
             raise SourceError(f"{path} is cut off or corrupt: its header claims {start:,} bytes. Fetch it again.")
-        header = parse_json(file.read(start - 8), path)
+        check_json_size(f"The header of {path}", start - 8)
+        text = file.read(start - 8)
+    check_tensor_count(path, text.count(b'"data_offsets"'))  # parsing so many would take gigabytes
+    header = parse_json(text, path)
     header.pop("__metadata__", None)
+    check_tensor_count(path, len(header))
     checksums = recorded_checksums(path) if checksums is None else checksums
 
     tensors, spans = [], []
@@ -32,6 +37,7 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
         if not _is_sound(entry):
             raise SourceError(f"{path} is corrupt: the header's entry for {key} makes no sense. Fetch it again.")
         shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
+        check_rank(f"{key} in {path}", len(shape))
         spans.append((begin, end))
         if dtype := _DTYPES.get(entry["dtype"]):
             if end - begin != prod(shape) * dtype.itemsize:
@@ -57,6 +63,5 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
 def _is_sound(entry: Any) -> bool:
     match entry:
         case {"dtype": str(), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            sizes_fit = all(type(size) is int and 0 <= size < 2**63 for size in shape)
-            return sizes_fit and len(shape) <= MAX_RANK and 0 <= begin <= end
+            return all(type(size) is int and 0 <= size < 2**63 for size in shape) and 0 <= begin <= end
     return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from math import prod
 from pathlib import Path
@@ -11,7 +13,7 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from tf2torch.boxes import Box, Shape, extents
 from tf2torch.checkpoint import Storage, Tensor
-from tf2torch.checkpoint.view import MAX_TENSORS
+from tf2torch.checkpoint.view import MAX_TENSORS, check_tensor_count
 from tf2torch.dtypes import DType
 from tf2torch.errors import SourceError
 from tf2torch.readers import protos, table
@@ -34,18 +36,25 @@ def read_index(path: Path) -> tuple[list[Tensor], Shards]:
             or f"{path} is cut off (truncated) or corrupt: it does not end as a checkpoint's index "
             "does. Fetch or copy it again."
         )
-    try:
-        index = _Index(path)
+    with _blaming(path):
+        records = dict(islice(table.entries(path), MAX_TENSORS + 2))
+    check_tensor_count(path, len(records) - 1)  # one is the header
+    with _blaming(path):
+        index = _Index(path, records)
         return index.tensors(), index.shards
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SourceError as error:
         raise SourceError(f"{path} is corrupt: {error}. Fetch or copy it again.") from None
 
 
 class _Index:
-    def __init__(self, path: Path) -> None:
-        self._records = dict(islice(table.entries(path), MAX_TENSORS + 2))
-        if len(self._records) > MAX_TENSORS + 1:
-            raise SourceError(f"it has more than {MAX_TENSORS:,} keys")
+    def __init__(self, path: Path, records: dict[bytes, bytes]) -> None:
+        self._records = records
         if b"" not in self._records:
             raise SourceError("it has no header")
         header = protos.parse("BundleHeader", self._records.pop(b""))

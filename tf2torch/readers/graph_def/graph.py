@@ -17,6 +17,11 @@ CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall", "While", "St
 _VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp", "AutoReloadVariable"})
 
 
+def check_node_count(number: int) -> None:
+    if number > MAX_NODES:
+        raise SourceError(f"it has more than the limit of {MAX_NODES:,} nodes")
+
+
 @dataclass(eq=False, slots=True)
 class GraphNode:
     name: str
@@ -40,8 +45,7 @@ class Graph:
     arguments: dict[str, list[str]] = field(default_factory=dict)  # of each function
 
     def add(self, node: GraphNode) -> None:
-        if len(self.nodes) >= MAX_NODES:
-            raise SourceError(f"it has more than {MAX_NODES:,} nodes")
+        check_node_count(len(self.nodes) + 1)
         self.nodes.append(node)
 
     def variables(self) -> list[str]:

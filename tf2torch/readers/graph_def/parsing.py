@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from tf2torch.errors import SourceError
 from tf2torch.readers import protos, tensor_proto
-from tf2torch.readers.graph_def.graph import CALL_ATTRIBUTES, CALL_OPS, CONSTANT_OPS, Graph, GraphNode
+from tf2torch.readers.graph_def.graph import (
+    CALL_ATTRIBUTES,
+    CALL_OPS,
+    CONSTANT_OPS,
+    MAX_NODES,
+    Graph,
+    GraphNode,
+    check_node_count,
+)
 from tf2torch.readers.graph_def.sniffing import binary_message, text_message
 from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.impostors import explain_impostor
@@ -18,6 +27,8 @@ _HEAD_SIZE = 1 << 20  # room for a long licence header
 _UPDATE_OPS = {kind + op for kind in ("", "Resource") for op in ("ApplyAdam", "ApplyMomentum", "SparseApplyMomentum")}
 _OPS_WITH_ATTRIBUTES = CONSTANT_OPS | CALL_OPS | _UPDATE_OPS | {"MatMul", "_FusedMatMul"}
 _MAX_META_GRAPHS = 64
+_NODE_IN_TEXT = re.compile(rb"node(?:_def)?[\s:]*[{<]")
+_SMALLEST_NODE = 8  # bytes, with a name and an op of one letter each
 
 
 def read_graphs(path: Path, message: str | None = None) -> list[Graph]:
@@ -47,6 +58,7 @@ def read_graphs(path: Path, message: str | None = None) -> list[Graph]:
 def _from_text(data: bytes, message: str) -> Span:
     from google.protobuf import text_format
 
+    check_node_count(sum(1 for _ in islice(_NODE_IN_TEXT.finditer(data), MAX_NODES + 1)))
     parsed = protos.message_class(message)()
     try:
         text_format.Parse(data.decode("utf-8-sig"), parsed, allow_unknown_field=True)
@@ -61,6 +73,8 @@ def _from_text(data: bytes, message: str) -> Span:
 
 
 def _graph(span: Span) -> Graph:
+    if span.size > _SMALLEST_NODE * MAX_NODES:
+        check_node_count(sum(1 for _ in islice(_node_spans(span), MAX_NODES + 1)))
     graph = Graph()
     for number, kind, value in span.fields():
         if (number, kind) == (1, DELIMITED):
@@ -73,6 +87,15 @@ def _graph(span: Span) -> Graph:
                 for node in function.every(3):
                     graph.add(_node(node, name))
     return graph
+
+
+def _node_spans(graph: Span) -> Iterator[Span]:
+    for number, kind, value in graph.fields():
+        if (number, kind) == (1, DELIMITED):
+            yield value
+        elif (number, kind) == (2, DELIMITED):
+            for function in value.every(1):
+                yield from function.every(3)
 
 
 def _node(span: Span, function: str) -> GraphNode:
