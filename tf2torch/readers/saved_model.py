@@ -69,7 +69,7 @@ def _in_graph(tensor: Tensor, number: int) -> Tensor:
 
 def _may_hold_arrays(file: Span) -> bool:
     """A search of the bytes, which is far quicker than reading every node."""
-    for found in _ARRAY_CONSTANT.finditer(file.data):
+    for found in _ARRAY_CONSTANT.finditer(file.copy()):
         size, start = varint(file.data, found.start(1), file.end)
         if start + size > file.end or not describe(Span(file.data, start, start + size, file.path)).uniform:
             return True
