@@ -82,6 +82,7 @@ def save(name, python):
         settings = {
             "HOME": home,  # old Keras reads its settings from there
             "PYTHONPATH": "",
+            "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",  # TensorFlow 1's converter is a program
             "KERAS_BACKEND": version.backend,
             "THEANO_FLAGS": "cxx=,optimizer=None",
             "TF_USE_LEGACY_KERAS": "1" if "tf-keras" in version.packages else "0",

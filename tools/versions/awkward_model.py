@@ -123,7 +123,10 @@ def train(model):
 
 
 def save_keras_files(model):
-    model.save("full.h5")
+    if sys.argv[1] == "keras3.0":  # it fails on any layer that holds two kernels
+        keras.models.Model(model.inputs, model.get_layer("memory").output).save("first_layers.h5")
+    else:
+        model.save("full.h5")
     Path("json").mkdir()
     Path("json/model.json").write_text(model.to_json())
     model.save_weights("json/model.weights.h5" if KERAS3 else "json/model.h5")
