@@ -120,12 +120,13 @@ def test_blocked_copy_equals_numpy(shape, dtype, data):
     assert_same_bits(joined, expected)
 
 
-@pytest.mark.parametrize("budget", [1 << 18, 1 << 26], ids=["in tiles", "mapped whole"])
+@pytest.mark.parametrize("budget", [1 << 18, 1 << 26], ids=["in tiles", "whole"])
 def test_checksum_holds_however_a_tensor_is_read(tmp_path, rng, budget):
     array = rng.normal(size=(700, 1100)).astype("float32")
     value = build.permute(stored(tmp_path, array), (1, 0))
     assert_same_bits(streamed(value, budget), array.T)
     flip_bit(tmp_path / "m.data-00000-of-00001", 2_000_000)
+    value = build.permute(build.source(tf2torch.read(tmp_path / "m").tensors["w"]), (1, 0))
     with pytest.raises(tf2torch.SourceError, match="w: checksum mismatch"):
         streamed(build.take(value, 1, range(5)), budget)  # the bad byte is outside what is kept
 

@@ -137,3 +137,20 @@ def test_claimed_size_is_refused_before_unpacking(tmp_path):
     (tmp_path / "bomb.tar").write_bytes(member.tobuf() + bytes(2048))
     with pytest.raises(tf2torch.SourceError, match="claims to expand"):
         tf2torch.read(tmp_path / "bomb.tar")
+
+
+@pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("damage", ["bit", "zeroed", "cut before", "cut within"])
+def test_damaged_tar_header_hides_no_member(site, tmp_path, tar_format, damage):
+    path = tmp_path / "run.tar"
+    with tarfile.open(path, "w", format=tar_format) as archive:
+        archive.add(site[0] / "my run", "run")
+    whole = path.read_bytes()
+    with tarfile.open(path) as archive:
+        headers = {at for member in archive.getmembers()[1:] for at in (member.offset, member.offset_data - 512)}
+    for at in headers:
+        before, after = whole[:at], whole[at:]
+        ends = {"bit": bytes([after[0] ^ 1]) + after[1:], "zeroed": bytes(512) + after[512:], "cut within": after[:99]}
+        path.write_bytes(before + ends.get(damage, b""))
+        with pytest.raises(tf2torch.SourceError, match="cut off or corrupt"):
+            tf2torch.read(path)

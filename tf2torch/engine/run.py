@@ -24,7 +24,6 @@ from tf2torch.plan.expr import Expr
 
 MEMORY_BUDGET = 128 << 20  # for the loaded inputs of all workers together
 _BAND_BYTES = 2 << 20
-_WORTH_MAPPING = 1 << 20
 _SMALL_BYTES = 64 << 10
 _MAX_WORKERS = 4  # writes to one file are serial, so more would only wait
 
@@ -128,26 +127,18 @@ class _Buffers:
 
     def __init__(self, budget: int) -> None:
         self._inputs = np.empty(budget, np.uint8)  # only the part that gets used becomes resident
-        self._resident = 0
         self._band = aligned_bytes(_BAND_BYTES)
 
     def load(self, reads: Sequence[tuple[Tensor, Box]]) -> list[Array]:
         arrays: list[Array] = []
-        at = mapped = 0
+        at = 0
         for tensor, box in reads:
             shape, nbytes = boxes.extents(box), boxes.volume(box) * tensor.dtype.itemsize
-            array = None
-            if shape == tensor.shape and nbytes >= _WORTH_MAPPING:
-                array = tensor.mapped()
-            if array is not None:
-                mapped += nbytes
-                if self._resident + mapped > len(self._inputs) + _WORTH_MAPPING:  # mapped pages count too
-                    self._inputs, self._resident, at = np.empty_like(self._inputs), 0, 0
-            elif at + nbytes <= len(self._inputs):
-                array = tensor.read(box, self._inputs[at : at + nbytes].view(tensor.dtype.numpy).reshape(shape))
+            out = None
+            if at + nbytes <= len(self._inputs):
+                out = self._inputs[at : at + nbytes].view(tensor.dtype.numpy).reshape(shape)
                 at += nbytes + -nbytes % 64
-                self._resident = max(self._resident, at)
-            arrays.append(tensor.read(box) if array is None else array)
+            arrays.append(tensor.read(box, out))
         return arrays
 
     def pack(self, values: Array) -> Array:

@@ -16,6 +16,7 @@ from tf2torch import boxes
 from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Tensor
 from tf2torch.dtypes import Array
+from tf2torch.readers.snapshot import PinnedStorage
 from tf2torch.readers.storage import Crc, RawStorage
 
 _ONES = 0xFFFFFFFF  # the CRC functions invert the register on the way in and out
@@ -46,7 +47,7 @@ def add_up(tensor: Tensor, shares: Collection[tuple[Box, int | None]]) -> bool:
 
 
 def _checksum(tensor: Tensor) -> tuple[Crc, int] | None:
-    storage = tensor.storage
+    storage = tensor.storage.inner if isinstance(tensor.storage, PinnedStorage) else tensor.storage
     return storage.checksum if isinstance(storage, RawStorage) and not storage.big_endian else None
 
 

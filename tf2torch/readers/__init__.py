@@ -6,6 +6,7 @@ import re
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
+from tf2torch.readers.snapshot import open_pinned
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 
@@ -30,10 +31,14 @@ def open_source(source: str | os.PathLike[str]) -> Checkpoint:
         raise SourceError(f"A source is a path or a URL, not a {type(source).__name__}.")
     name = os.fspath(source)
     try:
-        if _URL.match(name):
+        if name.startswith("file://"):
+            from urllib.parse import unquote
+
+            name = unquote(name.removeprefix("file://"))
+        elif _URL.match(name):
             from tf2torch.readers.finding.remote import open_url
 
             return open_url(name)
-        return open_local(name)
+        return open_pinned(lambda: open_local(name))
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None

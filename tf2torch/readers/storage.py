@@ -1,12 +1,14 @@
-"""Ways in which a tensor's values can be stored, shared by all formats."""
+"""Ways in which a tensor's values can be stored, shared by all formats.
+
+No source is memory-mapped: a file that is cut while it is mapped kills the process with SIGBUS.
+"""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import FileIO
+from io import BufferedReader, FileIO
 from math import prod
 from pathlib import Path
 
@@ -16,10 +18,9 @@ from tf2torch.checkpoint import Storage
 from tf2torch.dtypes import Array, DType
 from tf2torch.errors import SourceError
 from tf2torch.handles import handle
+from tf2torch.readers.snapshot import require_unchanged
 
 _CHUNK = 512 * 1024  # small enough to be checksummed while it is still in the cache
-_WINDOW = 8 << 20
-_POPULATE_READ = 22  # Linux 5.14: load the pages now, so that a bad disk gives an error and not SIGBUS
 
 Crc = Callable[[memoryview, int], int]
 
@@ -28,9 +29,26 @@ Crc = Callable[[memoryview, int], int]
 def opened(path: Path) -> Iterator[FileIO]:
     try:
         with handle(path) as file:
-            yield file
+            try:
+                yield file
+            finally:  # a change also explains whatever else went wrong
+                require_unchanged(path, file)
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}.") from None
+
+
+class _BoundedStream(BufferedReader):
+    def __init__(self, path: Path) -> None:
+        self._size = path.stat().st_size
+        super().__init__(FileIO(path))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self._size))
+
+
+def bounded_stream(path: Path) -> BufferedReader:
+    """Open a file for a parser that trusts the lengths in it. No read allocates more than the file holds."""
+    return _BoundedStream(path)
 
 
 def read_exactly(file: FileIO, offset: int, out: memoryview) -> None:
@@ -73,44 +91,18 @@ class RawStorage:
             word = out.itemsize // 2 if self.dtype.kind == "complex" else out.itemsize
             out.reshape(-1).view(f"u{word}").byteswap(inplace=True)
 
-    def mapped(self) -> Array | None:
-        """The checked tensor as a view of the page cache, which saves a copy. None where that is unsafe."""
-        import numpy as np
-
-        data = None if self.big_endian else self._pages(0, prod(self.shape) * self.dtype.itemsize)
-        if data is None:
-            return None
-        if self.checksum and self.checksum[0](data, 0) != self.checksum[1]:
-            raise checksum_error(self.path)
-        return np.frombuffer(data, "u1").view(self.dtype.numpy).reshape(self.shape)
-
     def verify(self) -> None:
         if not self.checksum:
             return
         size, crc = prod(self.shape) * self.dtype.itemsize, 0
-        for start in range(0, size, _WINDOW):
-            length = min(_WINDOW, size - start)
-            if (data := self._pages(start, length)) is None:
-                with opened(self.path) as file:
-                    read_exactly(file, self.offset + start, data := memoryview(bytearray(length)))
-            crc = self.checksum[0](data, crc)
-        if crc != self.checksum[1]:
-            raise checksum_error(self.path)
-
-    def _pages(self, start: int, size: int) -> memoryview | None:
-        import mmap
-
-        if sys.platform != "linux":
-            return None
-        offset = self.offset + start
-        lead = offset % mmap.ALLOCATIONGRANULARITY
+        buffer = memoryview(bytearray(min(size, _CHUNK)))
         with opened(self.path) as file:
-            try:
-                pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
-                pages.madvise(_POPULATE_READ)
-            except (OSError, ValueError):
-                return None  # an ordinary read then says what is wrong, if anything is
-        return memoryview(pages)[lead:]
+            for at in range(0, size, _CHUNK):
+                chunk = buffer[: size - at]
+                read_exactly(file, self.offset + at, chunk)
+                crc = self.checksum[0](chunk, crc)
+            if crc != self.checksum[1]:
+                raise checksum_error(self.path)
 
     def _read_checked(self, file: FileIO, out: memoryview) -> None:
         crc = 0

@@ -18,7 +18,7 @@ from tf2torch.readers.decoding import DecodeOnceStorage
 from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.name_roles import assign_roles_by_name
-from tf2torch.readers.storage import SlicedStorage, UnreadableStorage
+from tf2torch.readers.storage import SlicedStorage, UnreadableStorage, opened
 from tf2torch.readers.wire import in_memory
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})", re.DOTALL)
@@ -92,12 +92,11 @@ class _Shard:
         return box, DecodeOnceStorage(partial(self._decode, slice_key(name, spans), extents(box), dtype))
 
     def _decode(self, key: bytes, shape: Shape, dtype: DType) -> Array:
-        try:
-            proto = in_memory(self._record(key)).only(*_ROUTE_TO_VALUES) or in_memory(b"")
-        except SourceError as error:
-            raise SourceError(f"{self._path} is corrupt: {error}. Fetch or copy it again.") from None
-        except OSError as error:
-            raise SourceError(f"cannot read {self._path}: {error.strerror}.") from None
+        with opened(self._path):  # so that a file that has changed is not called corrupt
+            try:
+                proto = in_memory(self._record(key)).only(*_ROUTE_TO_VALUES) or in_memory(b"")
+            except SourceError as error:
+                raise SourceError(f"{self._path} is corrupt: {error}. Fetch or copy it again.") from None
         return tensor_proto.decode(proto, shape, dtype, repeat=False)
 
     def _record(self, wanted: bytes) -> bytes:

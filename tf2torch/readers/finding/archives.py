@@ -21,6 +21,7 @@ from tf2torch.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
 from tf2torch.readers.finding.staging import open_staged
 from tf2torch.readers.guards import check_expansion, inside
+from tf2torch.readers.snapshot import changed_error, stamp
 from tf2torch.readers.zips import ZIP_FAULTS, open_zip
 
 MAX_MEMBERS = 100_000
@@ -58,6 +59,14 @@ class _Unpacker:
         self._links: list[tuple[Path, Path]] = []
 
     def run(self) -> None:
+        before = stamp(self._path.stat())
+        try:
+            self._unpack()
+        finally:
+            if stamp(self._path.stat()) != before:
+                raise changed_error(self._path)
+
+    def _unpack(self) -> None:
         with self._path.open("rb") as file:
             magic = file.read(2)
         try:
@@ -92,7 +101,7 @@ class _Unpacker:
             if not is_tar:
                 self._write(stream, self._admit(self._path.stem.lstrip(".") or "content", 0))
                 return
-            with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as archive:
+            with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=_StrictHeader) as archive:
                 for member in archive:
                     if member.isdir():
                         self._count()
@@ -102,14 +111,15 @@ class _Unpacker:
                         self._link(place, member.name, member.linkname, relative=member.issym())
                     elif member.isfile() and (content := archive.extractfile(member)):
                         self._write(content, place)
-            if not stream.read(1):  # a whole tar ends in padding; tarfile takes a cut between members for the end
-                self._require_end_marker(archive)
-            while stream.read(1 << 20):  # the compressor's checksum comes last
-                pass
+                self._require_end(archive.fileobj)
 
-    def _require_end_marker(self, archive: tarfile.TarFile) -> None:
-        if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
-            raise EOFError("it ends between two members")
+    def _require_end(self, rest: Any) -> None:
+        """tarfile stops at one block of zeros, but a tar ends with two, and no member follows them."""
+        if any(rest.read(tarfile.BLOCKSIZE)):
+            raise tarfile.ReadError("one of its headers is blank")
+        while block := rest.read(tarfile.BLOCKSIZE):  # this also reaches the compressor's checksum
+            if block[257:262] == b"ustar":
+                raise tarfile.ReadError("members follow its end marker")
 
     def _count(self) -> None:
         self._members += 1
@@ -137,6 +147,19 @@ class _Unpacker:
                 shutil.copyfileobj(content, file, 1 << 20)
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
             raise SourceError(f"{self._path} is corrupt: {place} is both a file and a folder.") from None
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the archive's end, which would hide the later members."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
 
 
 class _Metered(io.RawIOBase):

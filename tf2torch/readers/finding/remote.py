@@ -15,7 +15,7 @@ from tf2torch.errors import SourceError
 from tf2torch.readers import protos, table
 from tf2torch.readers.finding import folders, formats
 from tf2torch.readers.finding.found import Found
-from tf2torch.readers.finding.locate import locate, open_local
+from tf2torch.readers.finding.locate import locate
 from tf2torch.readers.finding.runs import run_of
 from tf2torch.readers.finding.staging import open_staged
 from tf2torch.readers.finding.state_file import base_name, read_state_file
@@ -42,8 +42,6 @@ _USUAL_NAMES = (
 
 
 def open_url(url: str) -> Checkpoint:
-    if url.startswith("file://"):
-        return open_local(unquote(url.removeprefix("file://")))
     remote = _Remote(url)
     return open_staged(remote.label, remote.open)
 

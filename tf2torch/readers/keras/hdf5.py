@@ -19,7 +19,7 @@ from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.keras.faults import corrupt, cut_off, reading
 from tf2torch.readers.keras.window import Region, Window
-from tf2torch.readers.storage import RawStorage, UnreadableStorage
+from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened
 from tf2torch.text import printable
 
 MAX_DEPTH = 100
@@ -144,7 +144,7 @@ def _storage(dataset: Any, layout: int, dtype: DType, key: str, region: Region) 
         if offset is None or offset + claimed > region.size:
             raise cut_off(region.label)
         return RawStorage(region.path, region.start + offset, shape, dtype, None, dataset.dtype.str[0] == ">")
-    return _LibraryStorage(dataset, region.label)
+    return _LibraryStorage(dataset, region.path, region.label)
 
 
 def _is_plain(dataset: Any) -> bool:
@@ -171,6 +171,7 @@ class _LibraryStorage:
     """A chunked, compressed or compact dataset."""
 
     dataset: Any
+    path: Path
     label: str
 
     def read(self, box: boxes.Box, out: Array) -> None:
@@ -178,7 +179,7 @@ class _LibraryStorage:
             return
         if not self.dataset.id.valid:
             raise SourceError(f"{self.label} has been closed. Read its tensors before closing it.")
-        with reading(self.label):
+        with opened(self.path), reading(self.label):  # opening it shows whether the file has changed
             values = np.asarray(self.dataset[tuple(slice(*span) for span in box)])
             if out.dtype != object:
                 values = values.astype(values.dtype.newbyteorder("="), copy=False).view(out.dtype)

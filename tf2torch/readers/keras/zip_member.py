@@ -77,10 +77,6 @@ class _CheckedStorage:
         self.check()
         self.inner.read(box, out)
 
-    def mapped(self) -> "Array | None":
-        self.check()
-        return self.inner.mapped() if isinstance(self.inner, RawStorage) else None
-
     def verify(self) -> None:
         self.check()
         self.inner.verify()
