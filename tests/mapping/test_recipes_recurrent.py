@@ -201,7 +201,6 @@ def test_torchs_gru_is_refused_reset_before_weights(tmp_path, keras, module, cel
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"kernel": (3, 8), "recurrent_kernel": (2, 8), "bias": (16,)}, "it is a CuDNN layer"),
         ({"kernel": (5, 7), "bias": (7,)}, "does not hold 4 gates"),
         ({"kernel": (2, 8), "bias": (8,)}, "too few rows"),
         ({"kernel": (5, 8), "bias": (8,), "projection/kernel": (3, 1)}, "does not take 2 units"),

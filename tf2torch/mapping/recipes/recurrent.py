@@ -26,7 +26,7 @@ _RESET_BEFORE = (
 
 @recipe("lstm", forget_bias=NUMBER, **PLACEMENT)
 def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> Weights:
-    """LSTM, or TF1's LSTMCell and BasicLSTMCell, to nn.LSTM."""
+    """LSTM, CuDNNLSTM, or TF1's LSTMCell and BasicLSTMCell, to nn.LSTM."""
 
     def convert(cell: Layer) -> Weights:
         if not cell.has("recurrent_kernel"):
@@ -34,6 +34,8 @@ def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> We
         kernel, recurrent = _keras_kernels(cell, gates=4)
         if forget_bias is not None:
             raise ShapeError("Keras stores the forget bias within the bias. Remove `forget_bias`.")
+        if _is_cudnn(cell, kernel):
+            return _torch_weights(kernel, recurrent, *build.split(cell.need(BIAS), 0, 2))
         return _torch_weights(kernel, recurrent, cell.get(BIAS, kernel.shape[1:]))
 
     return each_cell(layer, convert, **placement)
@@ -41,7 +43,7 @@ def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> We
 
 @recipe("gru", reset_after=BOOLEAN, **PLACEMENT)
 def gru(layer: Layer, reset_after: bool | None = None, **placement: Any) -> Weights:
-    """GRU to nn.GRU. With `reset_after: false`, a reset-before GRU or TF1's GRUCell to tf2torch.nn.GRU."""
+    """GRU or CuDNNGRU to nn.GRU. With `reset_after: false`, a reset-before GRU or TF1's GRUCell to tf2torch.nn.GRU."""
 
     def convert(cell: Layer) -> Weights:
         weights, stored = _keras_gru(cell) if cell.has("recurrent_kernel") else (_tf1_gru(cell), False)
@@ -98,12 +100,21 @@ def _units(kernel: Expr, gates: int) -> int:
 def _keras_kernels(cell: Layer, gates: int) -> tuple[Expr, Expr]:
     kernel = cell.main(KERNEL, [2])
     recurrent = cell.need(_RECURRENT, (_units(kernel, gates), kernel.shape[1]))
-    if gates > 1 and (bias := cell.get(BIAS)) and bias.shape == (2 * kernel.shape[1],):
-        raise ShapeError(
-            "it is a CuDNN layer, whose kernels are stored in cuDNN's own order. Load it into a plain Keras layer, "
-            "which converts them, and save that."
-        )
+    if gates > 1 and _is_cudnn(cell, kernel):
+        return _from_cudnn(kernel, gates), _from_cudnn(recurrent, gates)
     return kernel, recurrent
+
+
+def _is_cudnn(cell: Layer, kernel: Expr) -> bool:
+    """CuDNNLSTM and CuDNNGRU always have a bias, and only they store its two halves in one row."""
+    bias = cell.get(BIAS)
+    return bias is not None and bias.shape == (2 * kernel.shape[1],)
+
+
+def _from_cudnn(kernel: Expr, gates: int) -> Expr:
+    """Each gate's block has the shape (inputs, units), but cuDNN reads its numbers as (units, inputs)."""
+    blocks = build.split(kernel, 1, gates)
+    return build.concat([build.permute(build.reshape(block, block.shape[::-1]), (1, 0)) for block in blocks], 1)
 
 
 def _keras_gru(cell: Layer) -> tuple[Weights, bool | None]:
@@ -114,7 +125,8 @@ def _keras_gru(cell: Layer) -> tuple[Weights, bool | None]:
         return _torch_weights(kernel, recurrent, None), None
     if bias.shape == (size,):
         return _torch_weights(kernel, recurrent, _reorder(bias, _KERAS_GRU_GATES)), False
-    rows = build.split(_reorder(cell.need(BIAS, (2, size)), _KERAS_GRU_GATES), 0, 2)
+    both = build.reshape(bias, (2, size)) if _is_cudnn(cell, kernel) else cell.need(BIAS, (2, size))
+    rows = build.split(_reorder(both, _KERAS_GRU_GATES), 0, 2)
     return _torch_weights(kernel, recurrent, *(build.reshape(row, (size,)) for row in rows)), True
 
 

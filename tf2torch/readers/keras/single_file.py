@@ -1,18 +1,34 @@
-"""`.h5` and `.weights.h5`, told apart by what they hold."""
+"""`.h5` and `.weights.h5`, told apart by what they hold, with the architecture inside them or beside them."""
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from tf2torch.checkpoint import Checkpoint
+import h5py  # type: ignore[import-untyped, unused-ignore]
+
+from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.errors import SourceError
-from tf2torch.readers.keras import named, positional
-from tf2torch.readers.keras.hdf5 import scan_file
-from tf2torch.text import printable, some
+from tf2torch.readers.keras import architecture, named, positional
+from tf2torch.readers.keras.architecture import StoredLayers
+from tf2torch.readers.keras.faults import parse_object
+from tf2torch.readers.keras.hdf5 import Contents, scan_file
+from tf2torch.text import count, natural_key, printable, some
+
+_TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".hd5", ".he5", ".keras", ".weights", ".model", "")
 
 
-def open_hdf5(path: Path) -> Checkpoint:
+def open_hdf5(path: Path, described_by: Path | None = None) -> Checkpoint:
     with ExitStack() as stack:
         contents = scan_file(path, stack)
+        stored, config, files, remarks = _stored_layers(contents), _own_config(contents), [path], list[str]()
+        if config is None and described_by is None and any(stored.weights.values()):
+            described_by, remarks = architecture.find_architecture(path, stored)
+        if described_by:
+            config = {**architecture.read_architecture(described_by), "json_file": described_by.name}
+            files.append(described_by)
+            remarks.append(f"Found the architecture of {path.name} in {described_by.name}.")
         if (group := named.weights_group(contents)) is not None:
             kind, (tensors, notes, optimizers) = "Keras HDF5", named.name_tensors(contents, group)
         elif positional.is_positional(contents):
@@ -23,6 +39,71 @@ def open_hdf5(path: Path) -> Checkpoint:
                 f"{printable(some(contents.tensors)) or 'no datasets'}). Name a file that `model.save` or "
                 "`model.save_weights` wrote."
             )
-        checkpoint = Checkpoint(path, kind, tensors, notes=notes, optimizers=optimizers)
+        for tensor, layer in architecture.layers_of(config, stored) if config else []:
+            tensor.settings = layer.options
+        checkpoint = Checkpoint(
+            path, kind, tensors, files=files, notes=remarks + notes, optimizers=optimizers, architecture=config
+        )
         checkpoint.cleanups.append(stack.pop_all().close)
         return checkpoint
+
+
+def open_architecture(path: Path) -> Checkpoint:
+    """The weights beside this `.json` that it describes."""
+    config = architecture.read_architecture(path)
+    fitting, faults = {}, []
+    for file in sorted(path.parent.iterdir(), key=lambda file: natural_key(file.name)):
+        if file.suffix.lower() in _SUFFIXES and file.is_file() and h5py.is_hdf5(file):
+            try:
+                with ExitStack() as stack:
+                    stored = _stored_layers(scan_file(file, stack))
+                fault = architecture.misfit(config, stored) if any(stored.weights.values()) else "it holds no layers"
+            except SourceError as error:
+                fault = str(error).rstrip(".")
+            if fault:
+                faults.append(f"  {file.name}: {fault}.")
+            else:
+                fitting[file] = architecture.lists_same_layers(config, stored)
+    if not fitting:
+        heading = f"{path} is an architecture without weights, and no .h5 file beside it holds them."
+        advice = f"Name the weights as the source, and pass --tf-model {path}."
+        raise SourceError("\n".join([heading, *faults, advice]))
+    best = [file for file, same_layers in fitting.items() if same_layers] or list(fitting)
+    if len(best) > 1:
+        names = some(file.name for file in best)
+        raise SourceError(f"{path} describes {count(len(best), 'file')} of weights. Name one of: {names}.")
+    return open_hdf5(best[0], path)
+
+
+def _own_config(contents: Contents) -> dict[str, Any] | None:
+    """Empty if the file has one that cannot be read."""
+    if not (text := contents.text("", "model_config")):
+        return None
+    try:
+        config = parse_object("model_config", text)
+    except SourceError:
+        return {}
+    return {**config, "keras_version": contents.text("", "keras_version"), "backend": contents.text("", "backend")}
+
+
+def _stored_layers(contents: Contents) -> StoredLayers:
+    layers: dict[str, list[Tensor]] = {}
+    if (group := named.weights_group(contents)) is not None:
+        for layer in contents.texts(group, "layer_names") or []:
+            place = f"{group}/{layer}".strip("/")
+            keys = (
+                "/".join(filter(None, f"{place}/{name}".split("/")))
+                for name in contents.texts(place, "weight_names") or []
+            )
+            layers[layer] = [contents.tensors[key] for key in keys if key in contents.tensors]
+        return StoredLayers(layers)
+    own_names = set()
+    for key in contents.groups:
+        if top := _TOP_LAYER.match(key):
+            layers.setdefault(top[1], [])
+            if key[top.end() + 1 :] == "vars":
+                own_names.add(contents.text(key, "name"))
+    for key in sorted(contents.tensors, key=natural_key):
+        if top := _TOP_LAYER.match(key):
+            layers.setdefault(top[1], []).append(contents.tensors[key])
+    return StoredLayers(layers, by_class=True, own_names=frozenset(own_names - {""}))

@@ -1,7 +1,6 @@
 """Read the user's inputs, and check them against the model's signature."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, TypeVar
@@ -75,8 +74,10 @@ def _load(path: str) -> Any:
             return list(loaded.values()) if is_positional else dict(loaded)
     except OSError as error:
         raise Tf2TorchError(f"Cannot read the input {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise Tf2TorchError(f"{path} is not a .npy or .npz file of plain arrays. Write it with numpy.save.") from None
+    except Exception:  # damage provokes errors of zlib, zipfile, tokenize and more
+        raise Tf2TorchError(
+            f"{path} is not a .npy or .npz file of plain arrays, or it is damaged. Write it with numpy.save."
+        ) from None
 
 
 def _array(value: Any) -> Array:

@@ -1,21 +1,26 @@
-"""Load a whole-model Keras file with the Keras that wrote it."""
+"""Rebuild a Keras model from its config, with the Keras that wrote it."""
 
+import copy
 import json
+import platform
 import re
 import tempfile
+import traceback
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError, Tf2TorchError
+from tf2torch.errors import Tf2TorchError
+from tf2torch.readers.keras.config import as_dict
 from tf2torch.text import some
+from tf2torch.tracing.tensorflow.by_path import fill_by_path
 from tf2torch.tracing.tensorflow.running import gist
 from tf2torch.tracing.tensorflow.startup import keras_package
 
+Config = dict[str, Any]
 _CARRIES_CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _KERAS_MODULE = re.compile(r"(tensorflow\.(python\.)?|tf_)?keras(?!.*\.(utils|saving|callbacks|datasets)\b)(\..*)?")
 # A TFOpLambda calls any TensorFlow function that the file names, while it is loaded.
@@ -28,74 +33,102 @@ _PLAIN_FUNCTION = re.compile(
 )
 
 
-class Stored(NamedTuple):
-    config: Any
-    version: str
-    suffix: str
-
-
-def stored_config(path: Path) -> Stored | None:
-    """None for a file that holds only weights."""
-    import h5py
-
-    try:
-        if path.is_dir():
-            config, metadata = ((path / name).read_bytes() for name in ("config.json", "metadata.json"))
-        elif h5py.is_hdf5(path):
-            with h5py.File(path) as file:
-                config, version = file.attrs["model_config"], file.attrs.get("keras_version", "")
-            return Stored(json.loads(config), version.decode() if isinstance(version, bytes) else str(version), ".h5")
-        else:
-            with zipfile.ZipFile(path) as archive:
-                config, metadata = archive.read("config.json"), archive.read("metadata.json")
-        return Stored(json.loads(config), str(json.loads(metadata).get("keras_version", "")), ".keras")
-    except (KeyError, FileNotFoundError, zipfile.BadZipFile):
-        return None
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise SourceError(f"The model's config in {path.name} is corrupt. Save it again, or pass --tf-model.") from None
-
-
-def refuse_code(checkpoint: Checkpoint, stored: Stored) -> None:
-    if found := list(dict.fromkeys(_code_in(stored.config))):
+def refuse_code(config: Config, label: object) -> None:
+    if found := list(dict.fromkeys(_code_in(config))):
         raise Tf2TorchError(
-            f"Loading {checkpoint.location} would run code that it holds or names: {some(found)}. "
+            f"Loading {label} would run code that it holds or names: {some(found)}. "
             "Pass --allow-code if you trust the file, or --tf-model SPEC with code that builds the model."
         )
 
 
-def _code_in(config: Any) -> Iterator[str]:
-    pending = [config]
+def _entries(config: Config) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """The class, module and settings of everything that loading would make."""
+    pending: list[Any] = [config]
     while pending:
         entry = pending.pop()
         if isinstance(entry, list):
             pending += entry
         elif isinstance(entry, dict):
             pending += [value for key, value in entry.items() if key != "compile_config" or entry is not config]
-            kind, module, inner = str(entry.get("class_name")), entry.get("module"), entry.get("config")
-            inner = inner if isinstance(inner, dict) else {}
-            if kind in _CARRIES_CODE:
-                yield f"the {kind} layer {inner.get('name', '')}".rstrip() if kind[0] != "_" else "a lambda"
-            elif kind in ("TFOpLambda", "SlicingOpLambda") and not _PLAIN_FUNCTION.fullmatch(
-                str(inner.get("function"))
-            ):
-                yield f"tf.{inner.get('function')}"
-            elif module and not _KERAS_MODULE.fullmatch(str(module)) and (module, kind) != ("builtins", "function"):
-                yield f"{kind} from the module {module}"
+            yield str(entry.get("class_name")), entry.get("module"), as_dict(entry.get("config"))
 
 
-def load(checkpoint: Checkpoint, stored: Stored) -> Any:
-    """Call `refuse_code` first: Keras's safe mode does not cover `.h5` files, so it is not relied on."""
-    keras = keras_package("tf_keras" if stored.version[:2] in ("", "0.", "1.", "2.") else "keras")
+def _code_in(config: Config) -> Iterator[str]:
+    for kind, module, inner in _entries(config):
+        if kind in _CARRIES_CODE:
+            yield f"the {kind} layer {inner.get('name', '')}".rstrip() if kind[0] != "_" else "a lambda"
+        elif kind in ("TFOpLambda", "SlicingOpLambda") and not _PLAIN_FUNCTION.fullmatch(str(inner.get("function"))):
+            yield f"tf.{inner.get('function')}"
+        elif module and not _KERAS_MODULE.fullmatch(str(module)) and (module, kind) != ("builtins", "function"):
+            yield f"{kind} from the module {module}"
+
+
+def load(checkpoint: Checkpoint, config: Config) -> Any:
+    """Call `refuse_code` first: Keras's safe mode does not cover `.h5` files, so it is not relied on.
+
+    Keras's own loader places the weights wherever it can, since that checks the names that our readers give them.
+    """
+    suffix = ".keras" if checkpoint.kind == "Keras archive" else ".h5"
     try:
-        with named_as(checkpoint.local, stored.suffix) as path, warnings.catch_warnings():
+        with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint.local, suffix) as path:
+            return keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
+    except Tf2TorchError:
+        if suffix == ".h5":
+            raise
+    # TensorFlow 2.12 to 2.14, among others, laid archives out in ways that no later Keras reads.
+    model = rebuild(config, checkpoint.location)
+    fill_by_path(model, checkpoint.raw or checkpoint)
+    return model
+
+
+def rebuild(config: Config, label: object) -> Any:
+    """The model with fresh weights. Call `refuse_code` first."""
+    config = {key: value for key, value in config.items() if key != "compile_config"}
+    with _rebuilding(config, label) as keras:
+        if "module" not in config and keras.__name__ == "tf_keras":
+            return keras.models.model_from_json(json.dumps(config))
+        return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=not any(_code_in(config)))
+
+
+@contextmanager
+def _rebuilding(config: Config, label: object) -> Iterator[Any]:
+    """Gives the Keras that reads this config, and explains its failures."""
+    version = str(config.get("keras_version", ""))
+    keras = keras_package("tf_keras" if version[:2] in ("", "0.", "1.", "2.") else "keras")
+    try:
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            holds_code = any(_code_in(stored.config))
-            return keras.models.load_model(path, compile=False, safe_mode=not holds_code)
+            yield keras
     except Exception as error:
-        raise Tf2TorchError(
-            f"{keras.__name__} {keras.__version__} cannot rebuild the model in {checkpoint.location}: {gist(error)}\n"
-            "If it has custom layers, pass --tf-model SPEC with code that builds or loads it."
-        ) from error
+        failure = f"{keras.__name__} {keras.__version__} cannot rebuild the model in {label}"
+        raise Tf2TorchError(f"{failure}: {_cause(error, config, version)}") from error
+
+
+def _cause(error: Exception, config: Config, version: str) -> str:
+    if _is_about_bytecode(error):
+        names = [str(inner.get("name")) for kind, _, inner in _entries(config) if kind == "Lambda"]
+        subject = f"the Lambda layer {some(names[::-1])}" if names else "a lambda in it"
+        return (
+            f"{subject} is stored as bytecode, which only the version of Python that saved it can read, and this is "
+            f"{platform.python_version()}.\nPass --tf-model SPEC with code that builds the model, or load it in "
+            "that Python and export a SavedModel."
+        )
+    if version[:2] in ("0.", "1."):
+        return (
+            f"Keras {version} wrote it, whose layers and settings have since been renamed ({gist(error)[:-1]}).\n"
+            "Pass --tf-model SPEC with code that builds the model in today's Keras, or load it in Keras 2.2 and "
+            "save it again."
+        )
+    return f"{gist(error)}\nIf it has custom layers, pass --tf-model SPEC with code that builds or loads it."
+
+
+def _is_about_bytecode(error: BaseException | None) -> bool:
+    """The type of the error depends on the bytes, so go by where it was raised."""
+    while error is not None:
+        if any(frame.f_code.co_name == "func_load" for frame, _ in traceback.walk_tb(error.__traceback__)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.errors import Tf2TorchError
 from tf2torch.text import count, some
 from tf2torch.tracing.tensorflow.by_value import Live, has_value, link_by_value
+from tf2torch.tracing.tensorflow.cudnn import link_converted
 from tf2torch.tracing.tensorflow.keras_files import named_as
 from tf2torch.tracing.tensorflow.program import Program, Variable
 from tf2torch.tracing.tensorflow.running import gist
@@ -47,9 +48,11 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
     stored = checkpoint.raw or checkpoint  # a loaded model holds the raw values, not their averages
     walked = _link_by_structure(stored, model, wanted)
     links, notes = link_by_value(stored, wanted, walked)
+    converted = link_converted(stored, wanted, links)
     if _unlinked_floats(wanted, links) and stored.kind in _KERAS_SUFFIXES and hasattr(model, "load_weights"):
         with _weights_loaded(model, stored):
             links, notes = link_by_value(stored, wanted, {})
+            converted = link_converted(stored, wanted, links)
     if missing := _unlinked_floats(wanted, links):
         raise Tf2TorchError(
             f"Cannot find {count(len(missing), 'variable')} of the model in {checkpoint.location}, by place or by "
@@ -63,6 +66,8 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
             continue
         tensor = checkpoint.tensors.get(links[name].path, links[name])
         program.link(program.nodes[name], tensor)
+        if name in converted:
+            program.variables[name] = Variable(converted[name].shape, converted[name].copy)
         program.layer_settings[tensor.path] = layer_settings(getattr(live.layer, "__dict__", {}).get)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import Tf2TorchError
 from tf2torch.torch_side.spec import find_object, users_code
+from tf2torch.tracing.tensorflow.cudnn import on_the_cpu
 from tf2torch.tracing.tensorflow.inlining import inline_calls, program_of
 from tf2torch.tracing.tensorflow.linking import is_keras, link_variables
 from tf2torch.tracing.tensorflow.program import Input, Model, Program, RunFailure, dtype_name
@@ -114,7 +115,7 @@ def _trace(
         return [tf.convert_to_tensor(result) for _, result in results]
 
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), on_the_cpu(model._flatten_layers() if is_keras(model) else ()):
             specs = [tf.TensorSpec(described.shape, described.dtype) for described in inputs]
             graph = tf.function(forward).get_concrete_function(*specs).graph
     except Exception as error:

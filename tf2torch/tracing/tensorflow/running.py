@@ -118,6 +118,11 @@ def _session(program: Program, nodes: list[Node], graph: Any) -> Iterator[Any]:
                 session.run([assign for assign, _, _ in batch], {value: held.read() for _, value, held in batch})
             yield session
     except tf.errors.OpError as error:
+        if "No OpKernel was registered to support Op 'CudnnRNN" in error.message:
+            raise Tf2TorchError(
+                "The graph holds a CudnnRNN op, which runs only on a GPU, and models are recorded on the CPU. "
+                "Name the model's .h5 file, or pass --tf-model SPEC with code that builds it."
+            ) from None
         where = f" at {error.node_def.name}" if error.node_def else ""
         raise RunFailure(f"The model failed{where}: {gist(error)}") from None
 
