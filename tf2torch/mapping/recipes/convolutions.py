@@ -12,6 +12,8 @@ _POINTWISE = ("pointwise_kernel", "pointwise_weights", "pointwise_filter")
 def conv(layer: Layer) -> Weights:
     """Conv1D, Conv2D and Conv3D to nn.Conv1d, nn.Conv2d and nn.Conv3d."""
     kernel = layer.main(KERNEL, [3, 4, 5])
+    if "output_padding" in layer.settings:
+        layer.note("its config is that of a transposed convolution, which needs `layer: conv_transpose`.")
     layer.remarks.settings["transposed"] = (
         False,
         "the module is a transposed convolution. Use `layer: conv_transpose`.",

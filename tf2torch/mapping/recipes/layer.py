@@ -35,6 +35,15 @@ class Layer:
         self.node = node
         self.remarks = remarks or Remarks()
 
+    @property
+    def settings(self) -> Mapping[str, object]:
+        """The layer's Keras config. Empty where the source stores none."""
+        tensors = (node.tensor for node in (self.node, *self.node.children.values()) if node.tensor)
+        return next((tensor.settings for tensor in tensors if tensor.settings), {})
+
+    def note(self, text: str) -> None:
+        self.remarks.notes.append(f"{'/'.join(self.node.route()) or 'The layer'}: {text}")
+
     def has(self, name: str) -> bool:
         child = self.node.children.get(name)
         return child is not None and child.leads_to_tensor()

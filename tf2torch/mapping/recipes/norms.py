@@ -39,6 +39,8 @@ def layer_norm(layer: Layer) -> Weights:
     """LayerNormalization to nn.LayerNorm."""
     if layer.get(_MEAN):
         raise Misfit("it has moving statistics, as a batch norm does")
+    if note := _unlike_torch(layer):
+        layer.remarks.notes.append(note)  # with no name in it, so that a deep model gets it once
     # A lone `bias` is a dense layer's, so only the unmistakable spellings can stand without gamma.
     return _affine(layer, like=layer.get(("beta", "offset")) or layer.need(_GAMMA))
 
@@ -47,6 +49,23 @@ def layer_norm(layer: Layer) -> Weights:
 def group_norm(layer: Layer) -> Weights:
     """GroupNormalization to nn.GroupNorm, or to nn.InstanceNorm with affine=True."""
     return layer_norm(layer)
+
+
+def _unlike_torch(layer: Layer) -> str:
+    settings = layer.settings
+    if settings.get("rms_scaling") is True:
+        return (
+            "A LayerNormalization has rms_scaling=True, which neither nn.LayerNorm nor nn.RMSNorm computes. Give "
+            "it a module of your own: weight * x / sqrt(x.var(-1, correction=0, keepdim=True) + eps)."
+        )
+    if layer.has("scale") and "axis" in settings and "center" not in settings:
+        return "An RMSNormalization does not subtract the mean, so it needs nn.RMSNorm, and not nn.LayerNorm."
+    # tf-keras counts the axes from the front and stores no rank, so only a gap between them shows there.
+    axis = settings.get("axis") if "groups" not in settings else None
+    axes = sorted(one for one in (axis if isinstance(axis, list) else [axis]) if isinstance(one, int))
+    if axes and (axes[-1] < -1 or (axes[0] * axes[-1] > 0 and axes[-1] - axes[0] >= len(axes))):
+        return f"A LayerNormalization works on the axes {axes}, and nn.LayerNorm on the last. Move them there first."
+    return ""
 
 
 def _bias_to_fold(before: Layer, channels: int) -> Expr:

@@ -32,6 +32,7 @@ def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> We
         if not cell.has("recurrent_kernel"):
             return _tf1_lstm(cell, forget_bias)
         kernel, recurrent = _keras_kernels(cell, gates=4)
+        _note_activations(cell, "LSTM")
         if forget_bias is not None:
             raise ShapeError("Keras stores the forget bias within the bias. Remove `forget_bias`.")
         if _is_cudnn(cell, kernel):
@@ -47,12 +48,15 @@ def gru(layer: Layer, reset_after: bool | None = None, **placement: Any) -> Weig
 
     def convert(cell: Layer) -> Weights:
         weights, stored = _keras_gru(cell) if cell.has("recurrent_kernel") else (_tf1_gru(cell), False)
+        _note_activations(cell, "GRU")
+        if stored is None and isinstance(configured := cell.settings.get("reset_after"), bool):
+            stored = configured
         if stored is None and reset_after is None:
             raise ShapeError("without a bias, the file does not show the GRU's `reset_after`. Give it in `with`.")
         if stored is False and reset_after is not False:
             raise ShapeError(f"{_RESET_BEFORE}, and add `with: {{reset_after: false}}`.")
         if stored and reset_after is False:
-            raise ShapeError("its two rows of bias show reset_after=True. Remove `reset_after: false`.")
+            raise ShapeError("its config or its two rows of bias show reset_after=True. Remove `reset_after: false`.")
         fix = _RESET_BEFORE if reset_after is False else "this GRU has reset_after=True. Use nn.GRU or nn.GRUCell"
         cell.remarks.settings["reset_after"] = (reset_after is not False, f"{fix}.")
         return weights
@@ -67,6 +71,7 @@ def rnn(layer: Layer, **placement: Any) -> Weights:
     def convert(cell: Layer) -> Weights:
         if cell.has("recurrent_kernel"):
             kernel, recurrent = _keras_kernels(cell, gates=1)
+            _note_activations(cell, "RNN")
         else:
             joined = cell.main(KERNEL, [2])
             kernel, recurrent = _split_rows(joined, joined.shape[1])
@@ -89,6 +94,23 @@ def conv_lstm(layer: Layer) -> Weights:
         }
 
     return each_cell(layer, convert, cell=True)
+
+
+def _note_activations(cell: Layer, module: str) -> None:
+    """The weights are right either way, but a stock module would compute something else with them."""
+    activation, gate = cell.settings.get("activation", "tanh"), cell.settings.get("recurrent_activation", "sigmoid")
+    if module == "RNN" and activation == "relu":
+        cell.note('its activation is relu, so nn.RNN needs nonlinearity="relu".')
+    elif activation != "tanh" or gate not in ("sigmoid", "hard_sigmoid"):
+        name, value = ("activation", activation) if activation != "tanh" else ("recurrent_activation", gate)
+        shown = value if isinstance(value, str) else "a function of its own"
+        cell.note(f"its {name} is {shown}, which nn.{module} cannot compute. It needs a cell of your own.")
+    elif gate == "hard_sigmoid":
+        cell.remarks.notes.append(
+            f"A recurrent layer has hard_sigmoid gates, which nn.{module} cannot compute. It needs "
+            f'tf2torch.nn.{module} with recurrent_activation="keras2_hard_sigmoid", or "keras3_hard_sigmoid" '
+            "if Keras 3 ran it."
+        )
 
 
 def _units(kernel: Expr, gates: int) -> int:
