@@ -20,7 +20,9 @@ L = keras.layers
 ADAM = {"beta_1": 0.8, "beta_2": 0.95, "epsilon": 1e-4}
 KERAS1, KERAS3 = sys.argv[1].startswith("keras1"), sys.argv[1].startswith("keras3")
 EAGER = KERAS3 or sys.argv[1].startswith("tf2")
-if not KERAS1:
+if KERAS1:
+    import theano.ifelse  # noqa: F401 - Keras 1 takes it for imported
+else:
     import tensorflow as tf
 
 ATTRIBUTES = {name: name for name in ("kernel", "recurrent_kernel", "bias", "moving_mean", "moving_variance")}
@@ -148,7 +150,8 @@ def unrolled(truth):
 def save_from_eager(model, truth):
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-    tf.train.Checkpoint(model=model, optimizer=model.optimizer).write("checkpoint/ckpt")
+    trained = {} if sys.argv[1] == "keras3.0" else {"optimizer": model.optimizer}  # its optimizers are not trackable
+    tf.train.Checkpoint(model=model, **trained).write("checkpoint/ckpt")
     if not KERAS3:
         model.save_weights("save_weights/ckpt")
         model.save("saved_model")
