@@ -8,7 +8,7 @@ from tf2torch.errors import SourceError
 from tf2torch.readers.finding import formats
 from tf2torch.readers.guards import inside
 from tf2torch.readers.manifests import read_json
-from tf2torch.readers.record import recorded_checksums
+from tf2torch.readers.record import check_against_record, recorded_checksums
 from tf2torch.readers.safetensors import open_safetensors
 from tf2torch.text import natural_key, some
 
@@ -61,6 +61,8 @@ def _join(location: Path, paths: list[Path]) -> Checkpoint:
         shards.append(open_safetensors(path, checksums) if kind is formats.SAFETENSORS else kind.open(path))
     if not shards:
         raise SourceError(f"{location} lists no shards, so it holds no weights.")
+    listing = {path: list(shard.tensors.values()) for path, shard in zip(paths, shards, strict=True)}
+    check_against_record(listing, whole=True)
     checkpoint = Checkpoint(
         location,
         f"{shards[0].kind} in {len(shards)} shards" if len(shards) > 1 else shards[0].kind,
