@@ -6,8 +6,10 @@ A weight mistaken for state would be left behind, while state mistaken for a wei
 
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 
 from tf2torch.checkpoint import Role, Tensor
+from tf2torch.errors import SourceError
 from tf2torch.text import some
 
 _OPTIMIZER = (
@@ -24,10 +26,15 @@ _PARTITION = re.compile(
     r"p?a?r?t?_\d+"  # TensorFlow cuts `part_0` short under some scopes
 )
 _COUNTER = re.compile(
-    r"_?(global_)?(step|steps|epoch|epochs|iter|iteration|iterations)(_\d+)?|save_counter|local_step"
+    r"_?(global_)?(step|steps|epoch|epochs|iter|iteration|iterations)(_\d+)?|save_counter|local_step(_\d+)?"
     r"|good_steps|bad_steps|_?(train|test|predict)_counter"
 )
 _OPTIMIZER_SCALAR = re.compile(r"beta[12]_power(_\d+)?|_?learning_rate|lr|(current_)?loss_scale")
+# Unrolled solvers, learned quantisers and meta-learners train step sizes under these names.
+_MAY_BE_TRAINED = re.compile(r"_?(steps?|iter|iterations?|lr|learning_rate)(_\d+)?")
+_UNNAMED_SLOT = re.compile(
+    rf"training(_\d+)?/{_OPTIMIZER}/(Variable|m|v|vhat|moment|accumulator)(_\d+)*", re.IGNORECASE
+)
 _WEIGHT_NAMES = frozenset(
     {"kernel", "bias", "weights", "weight", "biases", "gamma", "beta", "w", "b", "g", "scale", "offset",
      "embeddings", "moving_mean", "moving_variance", "mask", "alpha", "delta"}
@@ -53,13 +60,62 @@ def role_of_lone_tensor(tensor: Tensor) -> Role:
     return "weight"
 
 
+def _may_be_trained(tensor: Tensor) -> bool:
+    name = (tensor.name or tensor.path).rpartition("/")[2]
+    names = (tensor.path.rpartition("/")[2], name)
+    return tensor.dtype.kind == "float" and tensor.size == 1 and any(map(_MAY_BE_TRAINED.fullmatch, names))
+
+
+def role_of_model_variable(tensor: Tensor) -> Role:
+    """The role of a variable that the file shows to be the model's, and so no optimizer's."""
+    return "weight" if _may_be_trained(tensor) else role_of_lone_tensor(tensor)
+
+
+def review_scalars(guessed: Iterable[Tensor], tensors: list[Tensor], trained: Collection[Tensor | None]) -> list[str]:
+    """Check each role that was `guessed` from a name against the rest of the file. Returns a note on those unproved.
+
+    `trained` are the variables that the file lists as trained, or has slots for.
+    """
+    doubtful = []
+    for tensor in guessed:
+        if tensor in trained and tensor.dtype.kind == "float":
+            tensor.role = "weight"
+        elif _may_be_trained(tensor):
+            doubtful.append(tensor)
+    weights = [tensor for tensor in tensors if tensor.role == "weight"] if doubtful else []
+    holders = {_scope(weight.path) for weight in weights}
+    layers = holders - {holder[: slash.start()] for holder in holders for slash in re.finditer("/", holder)} - {""}
+    trained_layers = {_scope(weight.path) for weight in weights if weight in trained}
+    for tensor in doubtful:
+        in_a_layer = _scope(tensor.path) in layers and _scope(tensor.path) not in trained_layers
+        if in_a_layer or (tensor.role == "state" and _is_fractional(tensor)):
+            tensor.role = "weight"
+    unproved = [tensor.path for tensor in doubtful if tensor.role != "weight"]
+    if not unproved or trained_layers:  # what the optimizer trained is known, and these are not among it
+        return []
+    return [f"Took {some(unproved)} for training state by name alone. If they are weights, name them in the mapping."]
+
+
+def _scope(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _is_fractional(counter: Tensor) -> bool:
+    try:
+        return not float(counter.read().item()).is_integer()
+    except SourceError:
+        return False  # the damage is reported if the tensor is asked for
+
+
 def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
     """Returns a note on each role that rests on weak evidence."""
     by_path = {tensor.path: tensor for tensor in tensors}
+    by_name = []
     suspects: list[tuple[Tensor, Tensor, str]] = []
     for tensor in tensors:
         tensor.role = role_of_lone_tensor(tensor)
         if tensor.role != "weight":
+            by_name.append(tensor)
             continue
         found = _OBJECT_SLOT.fullmatch(tensor.path) or _ADAFACTOR_SLOT.fullmatch(tensor.path)
         if found and (found[1] in by_path or found.re is _OBJECT_SLOT):
@@ -68,6 +124,8 @@ def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
             suspects.append((tensor, *extension))
         elif found := _SHADOW_OF_ABSENT_WEIGHT.fullmatch(tensor.path):
             mark_slot(tensor, found[1], found[2])
+        elif _UNNAMED_SLOT.fullmatch(tensor.path):  # standalone Keras does not name a slot after its weight
+            tensor.role = "optimizer"
 
     # An optimizer gives the same slot to each variable, so an unknown name counts once it recurs.
     uses = Counter(slot for tensor, owner, slot in suspects if tensor.shape == owner.shape)
@@ -79,20 +137,25 @@ def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
             mark_slot(tensor, owner.path, slot)
             guessed += [] if known else [tensor]
 
+    trained = {by_path.get(tensor.owner) for tensor in tensors if tensor.role == "optimizer" and tensor.owner}
     scopes = {t.path[: t.path.find(t.owner)] for t in tensors if t.role == "optimizer" and t.owner} - {""}
+    optimizers_own = set()
     for tensor in tensors:
-        scope = tensor.path.rpartition("/")[0]
-        if tensor.role in ("weight", "state") and not tensor.shape:
+        if tensor.role in ("weight", "state", "optimizer") and not tensor.shape and tensor not in trained:
+            scope = _scope(tensor.path)
             if scope + "/" in scopes or _KNOWN_OPTIMIZER.fullmatch(scope.rpartition("/")[2]):
                 tensor.role = "optimizer"
-        elif tensor.role == "ema" and tensor.owner in by_path and by_path[tensor.owner].role != "weight":
+                optimizers_own.add(tensor)
+    notes = review_scalars((tensor for tensor in by_name if tensor not in optimizers_own), tensors, trained)
+    for tensor in tensors:
+        if tensor.role == "ema" and tensor.owner in by_path and by_path[tensor.owner].role != "weight":
             tensor.role = by_path[tensor.owner].role
-    if not guessed:
-        return []
-    return [
-        f"Took {some(tensor.path for tensor in guessed)} for optimizer state, since these endings recur on variables "
-        "of the same shape. If they are weights, name them in the mapping."
-    ]
+    if guessed:
+        notes.append(
+            f"Took {some(tensor.path for tensor in guessed)} for optimizer state, since these endings recur on "
+            "variables of the same shape. If they are weights, name them in the mapping."
+        )
+    return notes
 
 
 def mark_slot(tensor: Tensor, owner: str, slot: str) -> None:

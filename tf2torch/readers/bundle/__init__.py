@@ -31,8 +31,8 @@ def open_bundle(index: Path) -> Checkpoint:
             damage = damage or [f"The object graph cannot be read: {error}"]
     notes: list[str] = []
     if graph:
-        assign_roles_by_graph(graph, tensors)
-        notes = reconcile_names(graph.nodes, tensors)
+        notes += assign_roles_by_graph(graph, tensors)
+        notes += reconcile_names(graph.nodes, tensors)
     else:
         notes += assign_roles_by_name(tensors)
 

@@ -2,7 +2,7 @@
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.readers.bundle.object_graph import ObjectGraph
-from tf2torch.readers.name_roles import mark_slot, role_of_lone_tensor
+from tf2torch.readers.name_roles import mark_slot, review_scalars, role_of_lone_tensor, role_of_model_variable
 
 # Lists in which an optimizer keeps the model's variables, not its own.
 _OPTIMIZED = frozenset({"_trainable_variables", "_model_weights", "_var_list", "_params"})
@@ -14,13 +14,20 @@ _METRIC_VARIABLES = frozenset(
 _RANDOM = frozenset({"seed_generator", "_seed_generator", "_seed_generators", "_random_generator"})
 
 
-def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> None:
+def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> list[str]:
+    """Returns a note on each role that rests on a name alone."""
     for tensor in tensors:
         tensor.role = role_of_lone_tensor(tensor) if tensor.key else "other"
+    guessed = dict.fromkeys(tensor for tensor in tensors if tensor.role in ("state", "optimizer"))
+    for layer in _keras_layers(graph) if guessed else ():
+        for tensor in _variables_of(layer):
+            if tensor in guessed:
+                tensor.role = role_of_model_variable(tensor)
     for node in graph.nodes:
         if node.children:
             for tensor in _state_held_by(node):
                 tensor.role = "state"
+                guessed.pop(tensor, None)
     trained = {slot.variable.tensor for slot in graph.slots}
     for optimizer in graph.optimizers:
         trained.update(node.tensor for name in _OPTIMIZED for node in _items(optimizer, name))
@@ -28,6 +35,11 @@ def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> None:
         for tensor in _owned_by(optimizer):
             if tensor not in trained:
                 tensor.role = "optimizer"
+                guessed.pop(tensor, None)
+    for node in graph.nodes if guessed else ():
+        for item in _items(node, "trainable_variables"):
+            if item.tensor and item.tensor in guessed:  # TensorFlow lists a counter too, unless it is told not to
+                item.tensor.role = role_of_model_variable(item.tensor)
     for weight in trained:
         if weight and weight.role == "state":
             weight.role = "weight"
@@ -36,7 +48,20 @@ def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> None:
             mark_slot(slot.value.tensor, slot.variable.tensor.path if slot.variable.tensor else "", slot.name)
     for optimizer in graph.optimizers:
         _link_averages(optimizer, tensors)
+    notes = review_scalars(
+        (tensor for tensor in guessed if tensor.role != "weight" and not tensor.slot), tensors, trained
+    )
     _link_shadows_by_name(tensors)
+    return notes
+
+
+def _keras_layers(graph: ObjectGraph) -> list[Node]:
+    """Those inside a model. The model itself often holds the state of a training loop."""
+    layers = []
+    for node in graph.nodes:
+        layers += [child for name, child in node.children.items() if name.startswith("layer_with_weights-")]
+        layers += _items(node, "_operations") + _items(node, "_layers")
+    return layers
 
 
 def _items(node: Node, name: str) -> list[Node]:
