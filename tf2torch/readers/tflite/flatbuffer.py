@@ -1,11 +1,9 @@
-"""Checked access to flatbuffer tables. The library follows offsets, but trusts every length."""
+"""Checked access to flatbuffer tables. The library would trust every length."""
 
 from __future__ import annotations
 
 import struct
 from typing import Any
-
-from flatbuffers.table import Table  # type: ignore[import-untyped,unused-ignore]
 
 from tf2torch.errors import SourceError
 from tf2torch.readers.wire import CutOffError, Span
@@ -24,11 +22,17 @@ class Flatbuffer:
     def unpack(self, code: str, at: int, count: int = 1) -> tuple[Any, ...]:
         size = struct.calcsize(f"<{code}") * count
         self._budget -= size
-        if at + size > self.file.size:
+        if at < 0 or at + size > self.file.size:
             raise CutOffError
         if self._budget < 0:
             raise SourceError("its tables refer to the same bytes over and over")
-        return struct.unpack_from(f"<{count}{code}", self.file.data, at)
+        return struct.unpack(f"<{count}{code}", self.file.data[at : at + size])
+
+    def integer(self, at: int, size: int, signed: bool = False) -> int:
+        """Outside the budget, since tables rightly share their lists of fields."""
+        if at < 0 or at + size > self.file.size:
+            raise CutOffError
+        return int.from_bytes(self.file.data[at : at + size], "little", signed=signed)
 
 
 class Record:
@@ -73,8 +77,7 @@ class Record:
         return at + int(self._buffer.unpack("I", at)[0]) if at else 0
 
     def _find(self, field: int) -> int:
-        try:
-            offset = int(Table(self._buffer.file.data, self._at).Offset(4 + 2 * field))
-        except (struct.error, TypeError):
-            raise CutOffError from None
+        buffer, slot = self._buffer, 4 + 2 * field
+        vtable = self._at - buffer.integer(self._at, 4, signed=True)
+        offset = buffer.integer(vtable + slot, 2) if slot < buffer.integer(vtable, 2) else 0
         return self._at + offset if offset else 0
