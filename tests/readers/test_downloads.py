@@ -9,6 +9,7 @@ import tempfile
 import threading
 import zipfile
 
+import aiohttp
 import fsspec
 import pytest
 import tensorflow as tf
@@ -16,6 +17,7 @@ from safetensors.numpy import save_file
 
 import tf2torch
 from tests.support import assert_same_bits, flip_bit, random_tensors, save_named
+from tf2torch.readers.finding import remote
 
 
 @pytest.fixture
@@ -43,10 +45,17 @@ def site(tmp_path, rng, monkeypatch):
 def serve(site):
     servers = []
 
-    def start(listing=True):
+    def start(listing=True, missing=404, answer=None):
         class Handler(http.server.SimpleHTTPRequestHandler):
+            def do_GET(self):
+                if not (answer and answer(self)):
+                    super().do_GET()
+
             def list_directory(self, path):
                 return super().list_directory(path) if listing else self.send_error(404)
+
+            def send_error(self, *_):
+                super().send_error(missing)
 
             def log_message(self, *_):
                 pass
@@ -85,13 +94,88 @@ def test_memory_urls(site):
     memory.rm("/site", recursive=True)
 
 
-@pytest.mark.parametrize("listing", [True, False])
-def test_web_urls(site, serve, listing):
-    address = serve(listing)
+@pytest.mark.parametrize(("listing", "missing"), [(True, 404), (False, 404), (False, 403)])
+def test_web_urls(site, serve, listing, missing):
+    address = serve(listing, missing)
     for name in [*NAMES, "w.safetensors?download=1"]:
         assert_opens(f"{address}/{name.replace(' ', '%20')}", site[1])
-    with pytest.raises(tf2torch.SourceError, match="Found nothing at http"):
+    with pytest.raises(tf2torch.SourceError, match="Found nothing at" if missing == 404 else r"absent\.h5: .* 403"):
         tf2torch.read(f"{address}/absent.h5")
+
+
+@pytest.mark.parametrize(("source", "denied"), [("my%20run/", "-10.index"), ("exported", "data-00000-of-00001")])
+def test_denied_file_that_is_known_to_exist_is_not_skipped(serve, source, denied):
+    address = serve(missing=403, answer=lambda request: request.path.endswith(denied) and not request.send_error())
+    with pytest.raises(tf2torch.SourceError, match=f"{denied}: the server answered 403"):
+        tf2torch.read(f"{address}/{source}")
+
+
+def test_download_lasts_while_data_comes_and_no_longer(site, serve, monkeypatch):
+    monkeypatch.setattr(remote, "STALL_SECONDS", 0.2)
+    sessions, released = [], threading.Event()
+    create = aiohttp.ClientSession
+    monkeypatch.setattr(aiohttp, "ClientSession", lambda **given: sessions.append(create(**given)) or sessions[-1])
+
+    def stall(request):
+        if request.path == "/midway":
+            request.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 100\r\n\r\nsome")
+        return released.wait()
+
+    address = serve(answer=stall)
+    try:
+        for name in ("midway", "silent"):
+            with pytest.raises(tf2torch.SourceError, match=r"sent nothing for 0\.2 seconds"):
+                tf2torch.read(f"{address}/{name}")
+    finally:
+        released.set()
+    assert [session.timeout.total for session in sessions] == [None]
+
+
+ANSWERS = {
+    "too many redirects": "302 Found\r\nLocation: /m.h5?signature=SECRET",
+    "Cannot fetch": "302 Found\r\nLocation: ftp://me:SECRET@127.0.0.1/m.h5?signature=SECRET",
+    "answered 500": "500 SECRET",
+    "answered 403": "403 Forbidden",
+    "cut off": "200 OK\r\nContent-Length: 100",
+    "Found nothing": "404 Not Found",
+}
+
+
+@pytest.mark.parametrize("expected", ANSWERS)
+def test_failed_download_shows_no_secret(serve, expected):
+    address = serve(answer=lambda request: request.wfile.write(f"HTTP/1.0 {ANSWERS[expected]}\r\n\r\n".encode()))
+    with pytest.raises(tf2torch.SourceError, match=expected) as raised:
+        tf2torch.read(f"{address}/m.h5?token=SECRET&b=a SECRET".replace("//", "//me:SECRET@"))
+    assert "SECRET" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://me:SECRET/SECRET@127.0.0.1/m.h5",
+        "http://me:SECRET#SECRET@127.0.0.1/m.h5",
+        "http://[::1/m.h5?token=SECRET",
+        "http:/me:SECRET@127.0.0.1/m.h5?token=SECRET",
+        "cache::http://127.0.0.1/m.h5?token=SECRET",
+        "memory://me:SECRET/SECRET@absent/m.h5?token=SECRET",
+    ],
+)
+def test_mistyped_url_shows_no_secret(url):
+    with pytest.raises(tf2torch.SourceError) as raised:
+        tf2torch.read(url)
+    assert "SECRET" not in str(raised.value)
+
+
+def test_outputs_hold_no_secret(serve, cli, tmp_path):
+    url = f"{serve()}/run.zip?token=SECRET".replace("//", "//me:SECRET@")
+    (tmp_path / "m.yaml").write_text("version: 1\nrules: [{from: w, to: w}]")
+    for command in (["tree"], ["diff", url], ["migrate", "--mapping", "m.yaml", "-o", "out/", "--with-context"]):
+        result = cli(*command, url)
+        assert result.status == 0
+        assert "SECRET" not in result.out + result.err
+    written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*.*"))
+    assert b"127.0.0.1" in written
+    assert b"SECRET" not in written
 
 
 def test_error_page(site, serve):

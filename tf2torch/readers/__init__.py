@@ -7,8 +7,10 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
 from tf2torch.readers.snapshot import open_pinned
+from tf2torch.readers.urls import without_secrets
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_URL_LIKE = re.compile(r"\w\w:/")  # also a URL that has been through pathlib, which drops a slash
 
 
 def read(source: str | os.PathLike[str] = ".") -> Checkpoint:
@@ -30,6 +32,15 @@ def open_source(source: str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(source, str | os.PathLike):
         raise SourceError(f"A source is a path or a URL, not a {type(source).__name__}.")
     name = os.fspath(source)
+    try:
+        return _open(name)
+    except SourceError as error:
+        if not _URL_LIKE.search(name):
+            raise
+        raise SourceError(without_secrets(str(error), name)) from None
+
+
+def _open(name: str) -> Checkpoint:
     try:
         if name.startswith("file://"):
             from urllib.parse import unquote

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
@@ -22,8 +23,10 @@ from tf2torch.readers.finding.state_file import base_name, read_state_file
 from tf2torch.readers.guards import inside
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.manifests import shard_names
+from tf2torch.readers.urls import without_secrets
 
 MAX_FILES = 10_000
+STALL_SECONDS = 120
 _PACKAGES = {
     "gs": "gcsfs",
     "gcs": "gcsfs",
@@ -32,6 +35,7 @@ _PACKAGES = {
     "http": "aiohttp",
     "https": "aiohttp",
 }
+_WEB_URL = re.compile(r"\w+://([^/?#]*@)?(\[[^]]+\]|[^/?#:@]+)(:\d*)?([/?#]|$)")
 _TORCH_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)(\.index\.json)?")
 _TENSORFLOW_NAME = re.compile(r".*(\.index|\.h5|\.hdf5|\.keras|saved_model\.pb)")
 # A web server need not list a folder, so these are tried by name.
@@ -46,15 +50,30 @@ def open_url(url: str) -> Checkpoint:
     return open_staged(remote.label, remote.open)
 
 
+class _DeniedError(SourceError):
+    pass
+
+
+def _web_options() -> dict[str, Any]:
+    """aiohttp's defaults ignore HTTPS_PROXY, and end even a healthy download after five minutes."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+    return {"client_kwargs": {"trust_env": True, "timeout": timeout}}
+
+
 class _Remote:
     """Names here are relative to the URL's parent, which the local folder mirrors."""
 
     def __init__(self, url: str) -> None:
         scheme = url.partition("://")[0].lower()
-        self._url, self._is_web = urlsplit(url), scheme in ("http", "https")
+        self._is_web = scheme in ("http", "https")
+        if self._is_web and not _WEB_URL.match(url):  # any part of it may then be a secret, so none is shown
+            raise SourceError("The URL has no valid host and port. In a password, write / ? and # as %2F, %3F and %23.")
+        self._denial: SourceError | None = None
         try:
-            options = {"client_kwargs": {"trust_env": True}} if self._is_web else {}  # honour HTTPS_PROXY
-            self._fs, path = fsspec.core.url_to_fs(url, **options)
+            self._url = urlsplit(url)
+            self._fs, path = fsspec.core.url_to_fs(url, **(_web_options() if self._is_web else {}))
         except ImportError as error:
             fix = f"Run: pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else str(error)
             raise SourceError(f"{scheme}:// needs another package. {fix}") from None
@@ -62,9 +81,8 @@ class _Remote:
             raise SourceError(f"Cannot open {scheme}:// URLs: {error}.") from None
         self._parent, name = posixpath.split((self._url.path if self._is_web else path).rstrip("/"))
         self._name = unquote(name) if self._is_web else name
-        # Without the query and any password, which are often secrets.
-        host = f"{scheme}://{self._url.netloc.rpartition('@')[2]}"
-        self.label = host + self._parent.rstrip("/") if self._is_web else f"{scheme}://{self._parent.strip('/')}"
+        parent = self._url.netloc + self._parent if self._is_web else self._parent
+        self.label = without_secrets(f"{scheme}://{parent.strip('/')}", url)
 
     def open(self, folder: Path) -> Checkpoint:
         self._folder = folder
@@ -79,14 +97,14 @@ class _Remote:
         if not name or self._url.path.endswith("/") or (not self._is_web and self._ask("isdir", name)):
             return False
         part = folders.BUNDLE_FILE.fullmatch(name)
-        if part and self._fetch(f"{part[1]}.index"):
+        if part and self._try(f"{part[1]}.index"):
             local.touch()
             return True
-        if self._fetch(name):
+        if self._try(name):
             if name == "checkpoint":
                 self._fetch_latest("")
             return not (self._is_web and explain_impostor(local) and self._list(name))
-        if self._fetch(f"{name}.index"):
+        if self._try(f"{name}.index"):
             return True
         saves = [file for file in self._list("", depth=0) if run_of(file.removesuffix(".index")) == name]
         return any([self._fetch(file) for file in saves])  # noqa: C419  (all of them, to choose the newest)
@@ -103,15 +121,15 @@ class _Remote:
             if not (unrelated or (part and part[2] != "index") or (has_tensorflow and _TORCH_NAME.fullmatch(last))):
                 self._fetch(name)
         if not names:
-            if not any(self._fetch(posixpath.join(self._name, name)) for name in _USUAL_NAMES):
-                raise SourceError(f"Found nothing at {local}. Check the URL, or name the file itself.")
+            if not any(self._try(posixpath.join(self._name, name)) for name in _USUAL_NAMES):
+                raise self._denial or SourceError(f"Found nothing at {local}. Check the URL, or name the file itself.")
             self._fetch_latest(self._name)
         return str(local)
 
     def _fetch_latest(self, within: str) -> None:
         latest = read_state_file(self._folder / within).latest
         if latest is not None:
-            self._fetch(posixpath.join(within, f"{base_name(latest)}.index"))
+            self._try(posixpath.join(within, f"{base_name(latest)}.index"))
 
     def _fetch_shards(self, found: Found) -> None:
         here = found.path if found.format is formats.SAVED_MODEL else found.path.parent
@@ -126,7 +144,8 @@ class _Remote:
             self._fetch_numbered(folders.V1_SHARD.sub("", str(found.path)), int(found.path.name[-5:]))
 
     def _fetch_bundle(self, index: Path) -> None:
-        if self._fetch_path(index) and table.is_table(index):
+        is_there = index.is_file() or self._try(index.relative_to(self._folder).as_posix())
+        if is_there and table.is_table(index):
             try:
                 total = protos.parse("BundleHeader", next(table.entries(index), (b"", b""))[1]).num_shards
             except SourceError:
@@ -143,6 +162,14 @@ class _Remote:
 
     def _fetch_path(self, path: Path) -> bool:
         return path.is_file() or self._fetch(path.relative_to(self._folder).as_posix())
+
+    def _try(self, name: str) -> bool:
+        """Fetch a file that need not exist. A bucket that cannot be listed denies access to what it lacks."""
+        try:
+            return self._fetch(name)
+        except _DeniedError as error:
+            self._denial = self._denial or error
+            return False
 
     def _fetch(self, name: str) -> bool:
         local = inside(self._folder, name)
@@ -188,9 +215,26 @@ class _Remote:
             return False
         except Exception as error:  # each file system has errors of its own
             status = getattr(error, "status", None)
-            if method == "ls" and (status or isinstance(error, UnicodeError)):
+            denied = status == HTTPStatus.FORBIDDEN or isinstance(error, PermissionError)
+            if method == "ls" and (status or denied or isinstance(error, UnicodeError)):
                 return False
-            reason = f"the server answered {status}" if status else str(error) or type(error).__name__
-            if "Payload" in type(error).__name__:
-                reason = "the download was cut off"
-            raise SourceError(f"Cannot fetch {self.label}/{name}: {reason}. Check the URL and try again.") from None
+            failure = f"Cannot fetch {self.label}/{name}: {_reason(error)}."
+            if denied:
+                raise _DeniedError(
+                    f"{failure} It is not there, or access is denied, or the link has expired."
+                ) from None
+            raise SourceError(f"{failure} Check the URL and try again.") from None
+
+
+def _reason(error: Exception) -> str:
+    """By name, since only web URLs need aiohttp. fsspec turns every timeout into its own."""
+    kind = type(error).__name__
+    if kind == "TooManyRedirects":
+        return "too many redirects"
+    if "Timeout" in kind:
+        return f"the server sent nothing for {STALL_SECONDS} seconds"
+    if "Payload" in kind:
+        return "the download was cut off"
+    if status := getattr(error, "status", None):
+        return f"the server answered {status}"
+    return str(error) or kind
