@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +85,12 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
 def rebuild(config: Config, label: object) -> Any:
     """The model with fresh weights. Call `refuse_code` first."""
     config = {key: value for key, value in config.items() if key != "compile_config"}
+    safe_mode = not any(_code_in(config))
     with _rebuilding(config, label) as keras:
-        if "module" not in config and keras.__name__ == "tf_keras":
+        if "module" in config or keras.__name__ == "keras":
+            return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=safe_mode)
+        with import_module("tf_keras.src.saving.serialization_lib").SafeModeScope(safe_mode):
             return keras.models.model_from_json(json.dumps(config))
-        return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=not any(_code_in(config)))
 
 
 @contextmanager
