@@ -42,8 +42,8 @@ def separable_conv(layer: Layer) -> Weights:
 def conv_transpose(layer: Layer) -> Weights:
     """Conv1DTranspose to Conv3DTranspose, to nn.ConvTranspose1d, 2d and 3d."""
     kernel = layer.main(KERNEL, [3, 4, 5])  # both frameworks swap inputs and outputs here
-    if kernel.sources()[0].layout == "OHWI":  # TFLite does not, so this was read as a plain convolution's
-        kernel = build.permute(kernel, (0, 1, 3, 2))
+    if "I" in kernel.sources()[0].layout:  # TFLite and Keras 1 do not, so this was read as a plain convolution's
+        kernel = build.permute(kernel, (*range(kernel.ndim - 2), kernel.ndim - 1, kernel.ndim - 2))
     layer.remarks.settings["transposed"] = (True, "the module is a plain convolution. Use nn.ConvTranspose.")
     return {"weight": channels_first(kernel), **layer.bias(kernel.shape[-2])}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tf2torch.boxes import Shape
-from tf2torch.checkpoint import Node, Tensor
+from tf2torch.checkpoint import Node, Tensor, layouts
 from tf2torch.mapping.specs import Record, Spec
 from tf2torch.plan import Remarks, build
 from tf2torch.plan.expr import Expr
@@ -113,9 +113,17 @@ def _is_present(node: Node) -> bool:
 
 
 def _in_tensorflow_order(tensor: Tensor) -> Expr:
-    """TFLite stores kernels with the outputs first, and so do graphs that multiply by a transpose."""
+    """TFLite, Theano and graphs that multiply by a transpose each store kernels in their own way."""
     value = build.source(tensor)
-    order = {"OI": (1, 0), "OHWI": (1, 2, 3, 0), "1HWO": (1, 2, 0, 3)}.get(tensor.layout, ())
-    if tensor.layout and len(order) != value.ndim:
+    if not tensor.layout:
+        return value
+    if tensor.layout == layouts.UNKNOWN:
+        raise Misfit(
+            f"the file does not show whether its kernel of shape {value.shape} has the window first or last. "
+            "Map the kernel alone, with a `rearrange`, and a `flip` of the window if Theano trained it"
+        )
+    if len(tensor.layout) != value.ndim:
         raise Misfit(f"it is stored as {tensor.layout} with shape {value.shape}, so it needs a `rearrange`")
-    return build.permute(value, order) if order else value
+    for axis in layouts.mirrored_axes(tensor.layout):
+        value = build.flip(value, axis)
+    return build.permute(value, layouts.tensorflow_order(tensor.layout))

@@ -13,6 +13,7 @@ from tf2torch.tracing.tensorflow.keras_files import named_as
 from tf2torch.tracing.tensorflow.program import Program, Variable
 from tf2torch.tracing.tensorflow.running import gist
 from tf2torch.tracing.tensorflow.startup import tensorflow
+from tf2torch.tracing.tensorflow.theano import convolve_as_theano
 
 STATE_NOTE = "The states of its stateful recurrent layers started as zeros."
 _MAX_ROOT_DEPTH = 3
@@ -66,6 +67,7 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
             continue
         tensor = checkpoint.tensors.get(links[name].path, links[name])
         program.link(program.nodes[name], tensor)
+        convolve_as_theano(program, name, tensor, live.layer)
         if name in converted:
             program.variables[name] = Variable(converted[name].shape, converted[name].copy)
         program.layer_settings[tensor.path] = layer_settings(getattr(live.layer, "__dict__", {}).get)
