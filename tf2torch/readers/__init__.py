@@ -6,6 +6,7 @@ import re
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
+from tf2torch.readers.journal import restore_near
 from tf2torch.readers.snapshot import open_pinned
 from tf2torch.readers.urls import without_secrets
 
@@ -50,6 +51,7 @@ def _open(name: str) -> Checkpoint:
             from tf2torch.readers.finding.remote import open_url
 
             return open_url(name)
+        restore_near(name)
         return open_pinned(lambda: open_local(name))
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None

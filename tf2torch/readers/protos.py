@@ -108,6 +108,8 @@ def dtype_of(number: int) -> DType:
 
 def shape_of(message: Any) -> Shape:
     shape = tuple([dim.size for dim in message.dim])
-    if shape and (min(shape) < 0 or len(shape) > MAX_RANK):
-        raise SourceError(f"a tensor claims the impossible shape {shape[:MAX_RANK]}")
+    if len(shape) > MAX_RANK:
+        raise SourceError(f"a tensor claims {len(shape)} axes, over the limit of {MAX_RANK}")
+    if shape and min(shape) < 0:
+        raise SourceError(f"a tensor claims the impossible shape {shape}")
     return shape

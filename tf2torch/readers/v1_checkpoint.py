@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tf2torch.boxes import Box, Shape, extents
 from tf2torch.checkpoint import Checkpoint, Storage, Tensor
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.dtypes import Array, DType
 from tf2torch.errors import SourceError
 from tf2torch.readers import protos, table, tensor_proto
@@ -31,15 +34,16 @@ def open_v1_checkpoint(path: Path) -> Checkpoint:
     pieces: dict[bytes, list[tuple[Box, Storage]]] = {}
     for file in files:
         _require_table(file)
-        try:
+        with _decoding(file):
             shard = _Shard(file.absolute())
-            for meta in shard.header():
+            metas = shard.header()
+        check_tensor_count(path, len(types) + sum(meta.name not in types for meta in metas))
+        with _decoding(file):
+            for meta in metas:
                 shape, dtype = protos.shape_of(meta.shape), protos.dtype_of(meta.dtype)
                 if types.setdefault(meta.name, (shape, dtype)) != (shape, dtype):
                     raise SourceError(f"{protos.text(meta.name)} is stored with two shapes or types")
                 pieces.setdefault(meta.name, []).extend(shard.piece(meta.name, s, shape, dtype) for s in meta.slices)
-        except SourceError as error:
-            raise SourceError(f"{file} is corrupt: {error}. Fetch or copy it again.") from None
 
     claimed = sum(tensor_proto.memory_size(shape, dtype) for shape, dtype in types.values())
     check_expansion(str(path), sum(file.stat().st_size for file in files), claimed)
@@ -48,6 +52,14 @@ def open_v1_checkpoint(path: Path) -> Checkpoint:
         for name, (shape, dtype) in sorted(types.items())
     ]
     return Checkpoint(path, "V1 checkpoint", tensors, files=files, notes=assign_roles_by_name(tensors))
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SourceError as error:
+        raise SourceError(f"{path} is corrupt: {error}. Fetch or copy it again.") from None
 
 
 def _shard_files(path: Path) -> list[Path]:
@@ -92,11 +104,8 @@ class _Shard:
         return box, DecodeOnceStorage(partial(self._decode, slice_key(name, spans), extents(box), dtype))
 
     def _decode(self, key: bytes, shape: Shape, dtype: DType) -> Array:
-        with opened(self._path):  # so that a file that has changed is not called corrupt
-            try:
-                proto = in_memory(self._record(key)).only(*_ROUTE_TO_VALUES) or in_memory(b"")
-            except SourceError as error:
-                raise SourceError(f"{self._path} is corrupt: {error}. Fetch or copy it again.") from None
+        with opened(self._path), _decoding(self._path):  # a file that has changed is not to be called corrupt
+            proto = in_memory(self._record(key)).only(*_ROUTE_TO_VALUES) or in_memory(b"")
         return tensor_proto.decode(proto, shape, dtype, repeat=False)
 
     def _record(self, wanted: bytes) -> bytes:

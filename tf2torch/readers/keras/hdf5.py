@@ -13,6 +13,7 @@ import numpy as np
 
 from tf2torch import boxes
 from tf2torch.checkpoint import Storage, Tensor
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.dtypes import DTYPES, Array, DType
 from tf2torch.errors import SourceError
 from tf2torch.readers.guards import check_expansion
@@ -71,9 +72,12 @@ def scan(region: Region, stack: ExitStack) -> Contents:
 
 def _walk(root: Any, region: Region) -> Contents:
     contents, seen, pending = Contents(region.label), {root.id}, [("", root)]
+    listed = 0
     while pending:
         key, group = pending.pop()
         contents.groups[key] = group
+        listed += len(group)
+        check_tensor_count(region.label, listed - len(seen) + 1)  # the groups among them do not count
         for name in group.id:
             child_key = f"{key}/{_text(name)}" if key else _text(name)
             if child_key.count("/") + child_key.count("\\") >= MAX_DEPTH:
