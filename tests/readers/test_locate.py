@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,32 @@ def test_folder_gives_its_own_newest(tmp_path, recorded, expected):
     checkpoint = tf2torch.read(tmp_path / "run")
     assert checkpoint["w"] == expected
     assert f"m-{expected}" in checkpoint.notes[0]
+
+
+@pytest.mark.parametrize("recorded", ["/home/me/m-{}", r"C:\\runs\\m-{}", "runs/m-{}"])
+def test_moved_state_file_does_not_deny_a_save_that_is_there(tmp_path, recorded):
+    for step in (1, 2):
+        save(tmp_path / f"m-{step}", step)
+    notes = []
+    for step in (1, 2):
+        (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "{recorded.format(step)}"')
+        notes += tf2torch.read(tmp_path).notes
+    assert f"name {tmp_path / 'm-1'} to open" in notes[0]
+    assert notes[1].endswith("m-2, the newest of 2.")
+
+
+@pytest.mark.parametrize("keys", [("paths", "weights"), ("weights", "paths")])
+def test_tfjs_manifest_that_is_a_list(tmp_path, rng, keys):
+    values = rng.normal(size=200).astype("float32")
+    weights = [{"name": f"layer{n}/w", "shape": [1], "dtype": "float32"} for n in range(200)]
+    group = {"paths": ["shard1.bin"], "weights": weights}
+    (tmp_path / "weights_manifest.json").write_text(json.dumps([{key: group[key] for key in keys}], indent=1))
+    (tmp_path / "labels.json").write_text('[{"paths": ["cat.png"], "label": 1}]')
+    values.tofile(tmp_path / "shard1.bin")
+    for name in ("weights_manifest.json", "", "shard1.bin"):
+        assert np.concatenate(list(tf2torch.read(tmp_path / name).values())).tolist() == values.tolist()
+    save(tmp_path / "below/m", 1)
+    assert list(tf2torch.read(tmp_path)) == ["w"]
 
 
 def test_state_file_with_octal_escapes(tmp_path):

@@ -4,13 +4,14 @@ import os
 import pickle
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tf2torch
-from tests.support import flip_bit, write_mapping
+from tests.support import assert_same_bits, flip_bit, write_mapping
 
 BOTH_FORMATS = pytest.mark.parametrize("as_zip", [True, False], ids=["zip", "legacy"])
 
@@ -63,6 +64,35 @@ def test_training_checkpoint_and_whole_module(tmp_path, as_zip):
     for content in (saved, model):
         torch.save(content, tmp_path / "m.pt", _use_new_zipfile_serialization=as_zip)
         assert_holds(tmp_path / "m.pt", model.state_dict())
+
+
+@BOTH_FORMATS
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_numpy_arrays(tmp_path, rng, state, as_zip, protocol):
+    arrays = {"small": rng.normal(size=3), "large": rng.normal(size=(20, 30)).T}
+    saved = state | arrays | {"score": np.float64(0.5)}
+    torch.save(saved, tmp_path / "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=as_zip)
+    checkpoint = tf2torch.read(tmp_path / "m.pt")
+    assert list(checkpoint) == [*state, *arrays]
+    for key, array in arrays.items():
+        assert_same_bits(checkpoint[key], array)
+
+
+def test_saved_without_checksums(tmp_path, state):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(state, tmp_path / "m.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_holds(tmp_path / "m.pt", state)
+    assert "without checksums" in tf2torch.read(tmp_path / "m.pt").notes[0]
+
+
+def test_flipped_bit_in_a_key(tmp_path, state):
+    torch.save(state, path := tmp_path / "m.pt")
+    flip_bit(path, path.read_bytes().index(b"a.weight"))
+    with pytest.raises(tf2torch.SourceError, match="corrupt"):
+        tf2torch.read(path)
 
 
 class Payload:

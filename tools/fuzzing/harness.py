@@ -18,7 +18,7 @@ from tf2torch.readers import table
 # Each target is a folder of seeds; every subfolder of it is one valid source.
 TARGETS = (
     "bundle", "v1_checkpoint", "graph_def", "tflite", "tfjs", "hdf5", "keras",
-    "safetensors", "torch", "archive", "mapping",
+    "safetensors", "torch", "archive", "mapping", "npy", "npz", "pickle",
 )  # fmt: skip
 _READ_LIMIT = 1 << 24
 
@@ -77,7 +77,7 @@ class _AnyChecksum(int):
 def _mutate(data: bytes, edits) -> bytes:
     for kind, word, rng in edits:
         at = rng.randrange(len(data) or 1)
-        if kind == "json" and data.lstrip().startswith(b"{"):
+        if kind == "json" and data.lstrip().startswith((b"{", b"[")):
             with contextlib.suppress(ValueError):
                 data = json.dumps(_replace_one_value(json.loads(data), rng)).encode()
         elif kind == "nudge" and data:
@@ -109,11 +109,13 @@ def _mutate_file(data: bytes, edits, inside: bool) -> bytes:
     """With `inside`, keep the container sound, so that the parser of its content is reached."""
     if inside and data.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result := io.BytesIO(), "w") as new:
-            parsed = [name for name in old.namelist() if name.endswith((".pkl", "config.json", ".h5"))]
+            parsed = [name for name in old.namelist() if name.endswith((".pkl", "config.json", ".h5", ".npy"))]
             chosen = edits[0][2].choice(parsed or old.namelist())
             for name in old.namelist():
                 new.writestr(name, _mutate(old.read(name), edits) if name == chosen else old.read(name))
         return result.getvalue()
+    if inside and data.startswith(b"\x93NUMPY") and b"|O" not in data[:64]:
+        return _mutate(data[:128], edits) + data[128:]
     if inside and data[8:9] == b"{":
         end = 8 + int.from_bytes(data[:8], "little")
         header = _mutate(data[8:end], edits)

@@ -1,8 +1,10 @@
 """Small valid sources for the fuzzer, written by the real libraries wherever those are at hand."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -40,11 +42,32 @@ def _model(library):
     )
 
 
+def _write_dumps(place) -> None:
+    rng = np.random.default_rng(0)
+    kernel, bias = rng.normal(size=(2, 3, 2)).astype("float32"), rng.normal(size=2).astype(">f8")
+    plain = {"fc/w:0": kernel.T, "fc/b:0": bias, "words": np.array(["a", "bc"])}
+    nested = {"conv": [kernel, bias], ("a", 1): np.float32(1), b"turned": kernel.transpose(1, 0, 2)}
+    nested |= {np.str_("list"): np.array([bias, "text"], object)}
+    inner = SimpleNamespace(name="mapping", variables=[("long", np.arange(130.0))])
+    network = SimpleNamespace(name="G", build_func_name="G", components={"m": inner}, variables=list(plain.items()))
+    for name, value in plain.items():
+        np.save(place(f"npy/loose/{name}.npy"), value)
+    np.save(place("npy/dict/m.npy"), nested)
+    np.savez(place("npz/stored/m.npz"), **plain, nested=nested)
+    np.savez_compressed(place("npz/compressed/m.npz"), **plain, nested=nested)
+    for protocol in (0, 2, 4, 5):
+        place(f"pickle/nested{protocol}/m.pkl").write_bytes(pickle.dumps(nested, protocol))
+        place(f"pickle/network{protocol}/m.pkl").write_bytes(pickle.dumps((network,), protocol))
+    for path in (Path(__file__).parents[2] / "tests/samples/python2").iterdir():
+        shutil.copy(path, place(f"{path.suffix[1:].replace('pkl', 'pickle')}/python2-{path.stem}/{path.name}"))
+
+
 def write_seeds(root: Path) -> None:
     def place(name: str) -> Path:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         return root / name
 
+    _write_dumps(place)
     old, new = _model(tf_keras), _model(keras)
     for model, library in ((old, tf_keras), (new, keras)):
         model.compile(library.optimizers.Adam(use_ema=True), "mse")
@@ -84,6 +107,8 @@ def write_seeds(root: Path) -> None:
         document = {"format": f"{kind}-model", "modelTopology": topology, "weightsManifest": manifest}
         place(f"tfjs/{kind}/model.json").write_text(json.dumps(document))
         place(f"tfjs/{kind}/w.bin").write_bytes(bytes(18))
+    place("tfjs/list/weights_manifest.json").write_text(json.dumps(manifest))
+    place("tfjs/list/w.bin").write_bytes(bytes(18))
 
     old.save(place("hdf5/full/m.h5"))
     new.save_weights(place("hdf5/weights/m.weights.h5"))
@@ -99,6 +124,7 @@ def write_seeds(root: Path) -> None:
     place("safetensors/indexed/model.safetensors.index.json").write_text(json.dumps(index))
     shutil.copytree(Path(__file__).parents[2] / "tests/samples/record-v1", place("safetensors/record"))
     views = {"state_dict": {**state, "t": state["0.weight"].T, "u": torch.ones(2, dtype=torch.uint16)}}
+    torch.save({"w": state["0.bias"], "array": np.ones((2, 3)).T}, place("torch/numpy/m.pt"))
     torch.save(views, place("torch/zip/m.pt"))
     torch.save(module, place("torch/module/m.pt"))
     torch.save(state, place("torch/legacy/m.pt"), _use_new_zipfile_serialization=False)

@@ -46,7 +46,7 @@ def models_in(folder: Path, depth: int = MAX_DEPTH) -> list[Found]:
             found = [_passing_over(one, [b for b in below if b.format.family in _TENSORFLOW]) for one in found]
         else:
             found += below
-    for families in (_TENSORFLOW, ("torch",), ("archive",)):
+    for families in (_TENSORFLOW, ("torch",), ("archive",), ("manifest",)):
         if any(one.format.family in families for one in found):
             return _prefer(found, families)
     return found
@@ -65,7 +65,8 @@ def contents(folder: Path) -> list[Found]:
         skipped = name.startswith(".") or name in SAVED_MODEL_FILES or BUNDLE_FILE.fullmatch(name)
         if not skipped and not UNRELATED.fullmatch(name) and os.access(folder / name, os.R_OK):
             kind = formats.identify(folder / name)
-            if kind is not formats.UNKNOWN or name.endswith(_WEIGHT_SUFFIXES):
+            is_model = kind.family not in ("numpy", "architecture", "unknown")
+            if is_model or (kind is formats.UNKNOWN and name.endswith(_WEIGHT_SUFFIXES)):
                 found.append(Found(kind, folder / name))
     return found
 
@@ -110,13 +111,14 @@ def _torch_models(folder: Path, found: list[Found]) -> list[Found]:
     return found
 
 
+def is_searched(entry: os.DirEntry[str]) -> bool:
+    if not entry.is_dir(follow_symlinks=False) or entry.name.startswith((".", "__")):
+        return False
+    return os.access(entry.path, os.R_OK | os.X_OK) and not os.path.exists(os.path.join(entry.path, "pyvenv.cfg"))
+
+
 def _models_below(folder: Path, depth: int) -> list[Found]:
-    found = {
-        entry.name: models_in(Path(entry.path), depth - 1)
-        for entry in os.scandir(folder)
-        if entry.is_dir(follow_symlinks=False) and not entry.name.startswith((".", "__"))
-        if os.access(entry.path, os.R_OK | os.X_OK) and not os.path.exists(os.path.join(entry.path, "pyvenv.cfg"))
-    }
+    found = {entry.name: models_in(Path(entry.path), depth - 1) for entry in os.scandir(folder) if is_searched(entry)}
     if found.get("checkpoint") and found.get("saved_model"):  # the TF2 model zoo ships the same weights in both
         exported = found.pop("saved_model")
         found["checkpoint"] = [_passing_over(one, exported) for one in found["checkpoint"]]

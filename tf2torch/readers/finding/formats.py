@@ -13,10 +13,16 @@ from tf2torch.errors import SourceError
 from tf2torch.readers import table
 from tf2torch.readers.impostors import explain_impostor
 
-Family = Literal["checkpoint", "keras", "export", "torch", "archive", "unknown"]
+Family = Literal["checkpoint", "keras", "export", "torch", "archive", "manifest", "numpy", "architecture", "unknown"]
 SPLITS = "tensor_parallel.json"  # marks a folder with a file for each rank
 _HEAD = 4096
 _LEGACY_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+_TFJS_MODEL = re.compile(rb'"weightsManifest"|"modelTopology"|"format"\s*:\s*"(graph|layers)-model"')
+_WEIGHT_GROUPS = re.compile(
+    rb'\[\s*\{\s*("paths"\s*:\s*\[[^\]]*($|\]\s*,\s*"weights")'
+    rb'|"weights"\s*:\s*\[\s*\{\s*"(name|shape|dtype|quantization)")'
+)
 
 
 class Format(NamedTuple):
@@ -35,6 +41,7 @@ SAVED_MODEL = Format("export", "saved_model:open_saved_model")
 GRAPH = Format("export", "graph_def:open_graph_def")
 TFLITE = Format("export", "tflite:open_tflite")
 TFJS = Format("export", "tfjs:open_tfjs")
+TFJS_WEIGHTS = Format("manifest", "tfjs:open_tfjs")  # a list of weights, with no model around it
 HDF5 = Format("keras", "keras:open_hdf5")
 KERAS_ARCHIVE = Format("keras", "keras:open_keras_archive")
 KERAS_SHARDS = Format("keras", "keras:open_sharded_weights")
@@ -44,9 +51,11 @@ LOOSE_SAFETENSORS = Format("torch", "sharded:open_loose_safetensors")
 RANK_FILES = Format("torch", "sharded:refuse_rank_files")
 SAFETENSORS = Format("torch", "safetensors:open_safetensors")
 TORCH_FILE = Format("torch", "torch:open_torch_file")
+DUMP = Format("numpy", "numpy:open_dump")
+DUMP_FOLDER = Format("numpy", "numpy:open_dump_folder")
 ARCHIVE = Format("archive", "finding.archives:open_archive")
 UNKNOWN = Format("unknown", "finding.formats:refuse")
-MANIFESTS = (TFJS, KERAS_SHARDS, HDF5_SHARDS, TORCH_SHARDS)
+MANIFESTS = (TFJS, TFJS_WEIGHTS, KERAS_SHARDS, HDF5_SHARDS, TORCH_SHARDS)
 
 
 def identify(path: Path) -> Format:
@@ -59,11 +68,13 @@ def refuse(path: Path) -> Checkpoint:
     raise SourceError(
         explain_impostor(path)
         or f"{path} is in no format that tf2torch reads, or it is cut off or corrupt. It reads checkpoints, "
-        "SavedModels, Keras files, frozen graphs, TFLite, TF.js, safetensors and torch files."
+        "SavedModels, Keras files, frozen graphs, TFLite, TF.js, NumPy dumps, safetensors and torch files."
     )
 
 
 def _by_signature(path: Path, head: bytes) -> Format | None:
+    if head.startswith(b"\x93NUMPY"):
+        return DUMP
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 32:
         return SAFETENSORS
     if any(head.startswith(b"\x89HDF\r\n\x1a\n", offset) for offset in (0, 512, 1024, 2048)):
@@ -89,13 +100,20 @@ def _by_zip_members(path: Path, head: bytes) -> Format | None:
         return ARCHIVE  # whose reader says what is wrong
     if "model.weights.h5" in names and {"config.json", "metadata.json"} & set(names):
         return KERAS_ARCHIVE
-    return TORCH_FILE if any(name.split("/")[1:] == ["data.pkl"] for name in names) else ARCHIVE
+    if any(name.split("/")[1:] == ["data.pkl"] for name in names):
+        return TORCH_FILE
+    # An .npz is a zip of .npy files, so only its name tells it from a zipped folder of them.
+    arrays, suffix = [name.endswith(".npy") for name in names], path.suffix.lower()
+    return DUMP if any(arrays) and (suffix == ".npz" or (all(arrays) and suffix != ".zip")) else ARCHIVE
 
 
 def _by_json_keys(path: Path, head: bytes) -> Format | None:
-    if not head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if _WEIGHT_GROUPS.match(text):
+        return TFJS_WEIGHTS
+    if not text.startswith(b"{"):
         return None
-    if b'"weightsManifest"' in head or b'"modelTopology"' in head:
+    if _TFJS_MODEL.search(head):
         return TFJS
     if b'"weight_map"' not in head and not path.name.endswith((".index.json", ".weights.json")):
         return None
@@ -110,9 +128,21 @@ def _by_graph_nodes(path: Path, head: bytes) -> Format | None:
     return GRAPH if looks_like_graph_def(head) else None
 
 
+def _by_opcodes(path: Path, head: bytes) -> Format | None:
+    """Pickles before protocol 2 have no signature, but other files do not start with a run of valid opcodes."""
+    if re.match(rb"\x80[\2-\5]", head):
+        return DUMP
+    if not head.startswith((b"(", b"]", b"}", b"c")):
+        return None
+    from tf2torch.readers.pickles.opcodes import starts_a_pickle
+
+    return DUMP if starts_a_pickle(path) else None
+
+
 _RECOGNISERS: tuple[Callable[[Path, bytes], Format | None], ...] = (
     _by_signature,
     _by_zip_members,
     _by_json_keys,
     _by_graph_nodes,
+    _by_opcodes,
 )

@@ -29,12 +29,25 @@ def locate(source: str) -> Found:
     if path.name and path.with_name(path.name + ".index").is_file() and not source.endswith(("/", os.sep)):
         return Found(formats.BUNDLE, path.with_name(path.name + ".index"))
     if path.is_dir():
-        return _only(folders.models_in(path), path)
+        return _folder(path)
     if path.is_file():
         return _file(path)
     if path.exists():
         raise SourceError(f"{path} is not a regular file. Save its content to a file, and name that.")
     return _complete(path)
+
+
+def _folder(folder: Path) -> Found:
+    from tf2torch.readers.finding.dumps import holds_dumps
+
+    found = folders.models_in(folder)
+    if not found and holds_dumps(folder):
+        return Found(formats.DUMP_FOLDER, folder)
+    chosen = _only(found, folder)
+    # A torch file beside a dump may well be what an earlier run made of it.
+    if chosen.format.family in ("torch", "archive") and holds_dumps(folder):
+        return chosen.because(", not the NumPy files in the same folder")
+    return chosen
 
 
 def _file(path: Path) -> Found:
@@ -50,7 +63,7 @@ def _file(path: Path) -> Found:
         saves = folders.saves_among(folders.contents(path.parent))
         return _only(newest_of_each_run(path.parent, saves), path.parent)
     # One shard alone would pass for a whole model.
-    for other in sorted(path.parent.glob("*.json")) if kind.family in ("keras", "torch", "unknown") else []:
+    for other in sorted(path.parent.glob("*.json")) if kind.family in ("keras", "torch", "numpy", "unknown") else []:
         readable = other != path and other.is_file() and os.access(other, os.R_OK)
         manifest = Found(formats.identify(other), other) if readable else None
         if manifest and manifest.format in formats.MANIFESTS and path in folders.shards_of(manifest):
@@ -64,9 +77,15 @@ def _only(found: list[Found], folder: Path) -> Found:
             f"Found no checkpoint or other weights in {folder.absolute()}. Name the file or the folder that holds them."
         )
     if len(found) > 1 and any(one.format is not formats.UNKNOWN for one in found):
-        listed = [f"  {one.label}" for one in found[:_MAX_LISTED]] + ["  …"] * (len(found) > _MAX_LISTED)
-        raise SourceError("\n".join([f"{folder} holds {count(len(found), 'model')}. Name one of:", *listed]))
+        raise several_models(folder, [one.label for one in found])
     return found[0]
+
+
+def several_models(folder: Path, labels: list[str]) -> SourceError:
+    listed = [f"  {label}" for label in labels[:_MAX_LISTED]]
+    if len(labels) > _MAX_LISTED:
+        listed.append("  …")
+    return SourceError("\n".join([f"{folder} holds {count(len(labels), 'model')}. Name one of:", *listed]))
 
 
 def _complete(path: Path) -> Found:

@@ -33,7 +33,13 @@ def newest_of_each_run(folder: Path, saves: Mapping[str, Found]) -> list[Found]:
         remark = f", the newest of {len(run)}" if len(run) > 1 else ""
         if chosen != newest:
             remark = f", which the `checkpoint` file names as the latest of {len(run)}"
-        elif record.latest is not None and len(runs) == 1 and not (here and chosen == latest):
+        elif latest is not None and latest in run:
+            if chosen != latest:  # the folder was moved, or its run began from another one's save
+                remark += (
+                    f" (the `checkpoint` file names {latest}, but by a path in another folder, {record.latest}; "
+                    f"name {saves[latest].label} to open that save)"
+                )
+        elif record.latest is not None and len(runs) == 1:
             remark += f" (the `checkpoint` file names {record.latest}, which is not in this folder)"
         found.append(saves[chosen].because(remark))
     return found

@@ -2,34 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tf2torch.checkpoint import Role
-from tf2torch.errors import SourceError
-from tf2torch.readers.torch.inert_pickle import Call, Name, Persistent
+from tf2torch.readers.pickles.arrays import array_of, is_scalar
+from tf2torch.readers.pickles.inert import Call, Name
+from tf2torch.readers.pickles.walk import Item, Route, Walk, is_torch_tensor
 
-MAX_NESTING = 100
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net")
 _TRAINER_STATE = frozenset({"callbacks", "loops", "lr_schedulers", "hyper_parameters", "rng_state", "scaler"})
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_ARRAYS = ("multiarray._reconstruct", "numeric._frombuffer")
-
-Route = tuple[str, ...]
 
 
-class Item(NamedTuple):
-    route: Route
-    value: Call  # something that torch would rebuild into a tensor
-    role: Role
-
-
-class Contents:
+class Contents(Walk):
     def __init__(self, root: Any, steps: int) -> None:
-        self.foreign: dict[str, None] = {}  # classes and functions that the file names
-        self._visits_left = 10_000 + 8 * steps  # a pickle can share one list exponentially often
-        self._active: set[int] = set()
-        self.items = list(self._walk(root, (), "weight"))
+        super().__init__(steps)
+        self.visit(root, ())
         self.wrapper = self._find_wrapper(root)
 
     def _find_wrapper(self, root: Any) -> str | None:
@@ -39,44 +27,42 @@ class Contents:
             return "state_dict" if isinstance(root, dict) and isinstance(root.get("state_dict"), dict) else None
         return next(iter(tops)) if len(tops) == 1 else next((name for name in _WRAPPERS if name in tops), None)
 
-    def _walk(self, value: Any, route: Route, role: Role) -> Iterator[Item]:
-        self._visits_left -= 1
-        if not isinstance(value, dict | list | tuple | Call) or id(value) in self._active:
+    def visit_container(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...], route: Route, role: Role) -> None:
+        if not isinstance(value, dict):
+            super().visit_container(value, route, role)
             return
-        if self._visits_left < 0 or len(self._active) > MAX_NESTING:
-            raise SourceError(f"its pickle nests over {MAX_NESTING} deep, or repeats itself without measure")
-        self._active.add(id(value))
-        if isinstance(value, Call):
-            yield from self._walk_call(value, route, role)
-        else:
-            if isinstance(value, dict) and "param_groups" in value:
-                role = "optimizer"
-            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-                is_state = not route and key in _TRAINER_STATE and "state_dict" in value
-                yield from self._walk(inner, (*route, str(key)), "state" if is_state else role)
-        self._active.remove(id(value))
+        if "param_groups" in value:
+            role = "optimizer"
+        for key, inner in value.items():
+            is_state = not route and key in _TRAINER_STATE and "state_dict" in value
+            self.visit(inner, (*route, str(key)), "state" if is_state else role)
 
-    def _walk_call(self, call: Call, route: Route, role: Role) -> Iterator[Item]:
+    def visit_call(self, call: Call, route: Route, role: Role) -> None:
         match call:
             case Call(name, (Call() as data, *_)) if name.startswith("torch._utils._rebuild_parameter"):
-                yield from self._walk(data, route, role)
+                self.visit(data, route, role)
             case Call("torch._tensor._rebuild_from_type_v2", (Name(inner), _, tuple(arguments), _)):
-                yield from self._walk(Call(inner, arguments), route, role)
-            case Call(name, arguments) if (
-                "._rebuild_" in name or name.endswith(_ARRAYS) or (arguments and isinstance(arguments[0], Persistent))
-            ):
-                yield Item(route, call, role)
-            case Call(state={"_parameters": dict(), "_modules": dict()} as state):  # a whole nn.Module
+                self.visit(Call(inner, arguments), route, role)
+            case _ if is_torch_tensor(call):
+                self.items.append(Item(route, call, role))
+            case _ if not is_scalar(call) and (array := array_of(call)):  # scalars here are scores and counts
+                found = len(self.items)
+                self.visit_array(array, route, role)
+                if len(self.items) == found:  # it holds only Python's own objects
+                    self.items.append(Item(route, array, role))
+            case Call(state={"_parameters": dict(), "_modules": dict()} as state):
                 self.foreign[call.name] = None
-                transient = state.get("_non_persistent_buffers_set")
-                names = transient.arguments[0] if isinstance(transient, Call) and transient.arguments else transient
-                unsaved = {name for name in names if isinstance(name, str)} if isinstance(names, list) else set()
-                self._visits_left -= len(names) if isinstance(names, list) else 0
-                for part in (state.get(name) for name in _MODULE_PARTS):
-                    for key, inner in part.items() if isinstance(part, dict) else ():
-                        yield from self._walk(inner, (*route, str(key)), "state" if key in unsaved else role)
+                self._visit_module(state, route, role)
             case _:
-                self.foreign[call.name] = None
-                for part in (call.items, call.state):
-                    yield from self._walk(part, route, role)
-                yield from self._walk(call.arguments, (*route, "arguments"), role)
+                super().visit_call(call, route, role)
+
+    def _visit_module(self, state: dict[Any, Any], route: Route, role: Role) -> None:
+        transient = state.get("_non_persistent_buffers_set")
+        names = transient.arguments[0] if isinstance(transient, Call) and transient.arguments else transient
+        names = names if isinstance(names, list) else []
+        self.spend(len(names))
+        unsaved = {name for name in names if isinstance(name, str)}
+        for part in (state.get(name) for name in _MODULE_PARTS):
+            if isinstance(part, dict):
+                for key, inner in part.items():
+                    self.visit(inner, (*route, str(key)), "state" if key in unsaved else role)

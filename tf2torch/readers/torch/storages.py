@@ -14,8 +14,8 @@ from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
 from tf2torch.dtypes import DTYPES, TORCH_STORAGES, Array, DType
 from tf2torch.errors import SourceError
+from tf2torch.readers.pickles.inert import Name, Persistent
 from tf2torch.readers.storage import RawStorage
-from tf2torch.readers.torch.inert_pickle import Name, Persistent
 
 _STORAGE_TYPES = {name: DTYPES[dtype] for dtype, name in TORCH_STORAGES.items()} | {
     "UntypedStorage": DTYPES["uint8"],

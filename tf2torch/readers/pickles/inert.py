@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import pickletools
-import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from tf2torch.errors import SourceError
+from tf2torch.readers.pickles.opcodes import STRINGS, Opcodes
 
-_LITERALS = frozenset(
-    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE", "STRING",
-     "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES",
-     "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
-)  # fmt: skip
+_LITERALS = STRINGS | {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"}
+_RECONSTRUCTORS = ("copy_reg._reconstructor", "copyreg._reconstructor")
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 
 
@@ -37,18 +33,31 @@ class Persistent:
     identity: Any
 
 
-def load(stream: Any, references: list[Any] | None = None) -> tuple[Any, int]:
-    """The next pickle of a stream whose `read` never allocates more than it holds, and its number of steps.
+@dataclass(eq=False)
+class Key:
+    """A dict's key that is neither text nor a small number. Hashing what the file built could take for ever."""
+
+    value: Any
+    place: int
+
+    def __str__(self) -> str:
+        return f"item_{self.place}"
+
+
+class Unsupported(SourceError):
+    """A sound pickle that cannot be read. The message says what to do."""
+
+
+def load(file: IO[bytes], end: int, references: list[Any] | None = None) -> tuple[Any, int]:
+    """The next pickle of a file, which ends by the offset `end`, and its number of steps.
 
     Every reference to a storage is also added to `references`.
     """
     machine, steps = _Machine([] if references is None else references), 0
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd escapes in the file's strings
-            for opcode, argument, _ in pickletools.genops(stream):
-                machine.step(opcode.name, argument)
-                steps += 1
+        for code, argument in Opcodes(file, end):
+            machine.step(code, argument)
+            steps += 1
         return machine.stack.pop(), steps
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise SourceError(f"its pickle cannot be decoded ({str(error)[:80]})") from None
@@ -95,7 +104,12 @@ class _Machine:
                 else:
                     list.extend(stack[-1], items)
             case "GLOBAL":
-                stack.append(Name(argument.replace(" ", ".", 1)))
+                stack.append(Name(argument))
+            case "INST":
+                stack.append(_call(Name(argument), tuple(self._to_mark())))
+            case "OBJ":
+                kind, *arguments = self._to_mark()
+                stack.append(_call(kind, tuple(arguments)))
             case "STACK_GLOBAL":
                 stack.append(Name(".".join(self._pop(2))[:1000]))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
@@ -104,17 +118,20 @@ class _Machine:
                 state = stack.pop()
                 if isinstance(stack[-1], Call):
                     stack[-1].state = state
-            case "BINPERSID":
-                stack.append(Persistent(stack.pop()))
+            case "BINPERSID" | "PERSID":
+                stack.append(Persistent(stack.pop() if code == "BINPERSID" else argument))
                 self._references.append(stack[-1])
             case "POP" | "POP_MARK":
-                self._pop(1) if code == "POP" else self._to_mark()
+                is_mark = code == "POP_MARK" or self._marks[-1:] == [len(stack)]
+                self._to_mark() if is_mark else self._pop(1)
             case "DUP":
                 stack.append(stack[-1])
             case "PROTO" | "FRAME" | "STOP":
                 pass
+            case "NEXT_BUFFER":
+                raise Unsupported("its arrays were kept outside the pickle. Save it again without `buffer_callback`")
             case _:
-                raise ValueError(f"torch files do not use {code}")
+                raise ValueError(f"weights do not use {code}")
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -125,9 +142,8 @@ class _Machine:
 
 def _set_items(target: Any, items: list[Any]) -> Any:
     for key, value in zip(items[::2], items[1::2], strict=True):
-        # Hashing a key that the file built could take for ever.
         simple = isinstance(key, str) or (isinstance(key, int) and key.bit_length() < 60)
-        dict.__setitem__(target, key if simple else f"item_{len(target)}", value)
+        dict.__setitem__(target, key if simple else Key(key, len(target)), value)
     return target
 
 
@@ -135,6 +151,12 @@ def _call(function: Any, arguments: Any) -> Any:
     name = function.text if isinstance(function, Name) else "an unnamed function"
     if not isinstance(arguments, tuple):
         raise TypeError("a call's arguments are not a tuple")
+    if name.endswith("joblib.numpy_pickle.NumpyArrayWrapper"):  # raw values follow, in the midst of the opcodes
+        raise Unsupported("joblib wrote it. Load it with joblib if you trust it, and save the arrays with `np.savez`")
+    if name in _RECONSTRUCTORS and len(arguments) == 3 and isinstance(arguments[0], Name):
+        # This is how protocols 0 and 1 build an object. The last argument is the content of a dict or a list.
+        kind, _, content = arguments
+        return Call(kind.text, content if isinstance(content, tuple) else (), items=_as_items(content))
     if name in _DICTS:
         # Python 2 passes the pairs as an argument. They are taken, so that they cannot be used twice.
         pairs = arguments[0] if arguments and isinstance(arguments[0], list) else []
@@ -142,3 +164,11 @@ def _call(function: Any, arguments: Any) -> Any:
         pairs.clear()
         return built
     return Call(name, arguments)
+
+
+def _as_items(content: Any) -> dict[Any, Any]:
+    if not isinstance(content, list):
+        return content if isinstance(content, dict) else {}
+    items = dict(enumerate(content))
+    content.clear()  # so that it cannot be copied again and again
+    return items

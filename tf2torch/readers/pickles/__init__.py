@@ -1,0 +1,1 @@
+"""Pickles, which are parsed and never run. Torch files and NumPy dumps share this."""
