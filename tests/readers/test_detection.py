@@ -72,6 +72,30 @@ def test_folder_prefers_the_checkpoint_to_its_exports_and_says_so(exports, tmp_p
         tf2torch.read(tmp_path)
 
 
+def test_architecture_and_weights_are_one_model(exports, tmp_path):
+    model = exports[1]
+    (tmp_path / "net.json").write_text(model.to_json(indent=1))
+    with pytest.raises(tf2torch.SourceError, match="architecture without weights"):
+        tf2torch.read(tmp_path / "net.json")
+    model.save_weights(tmp_path / "trained.h5")
+    for source in (tmp_path, tmp_path / "net.json"):
+        checkpoint = tf2torch.read(source)
+        assert_same_bits(checkpoint["fc/kernel"], model.get_weights()[1])
+        assert "net.json" in checkpoint.notes[0]
+
+
+def test_config_of_an_unzipped_keras_file_names_the_model(exports, tmp_path):
+    shutil.unpack_archive(exports[0] / "m.keras", tmp_path, "zip")
+    assert_same_bits(tf2torch.read(tmp_path / "config.json")["fc/kernel"], exports[1].get_weights()[1])
+
+
+@pytest.mark.parametrize("name", ["opencap_lstm", "ecg_cnn_lstm", "sentiment_bilstm"])
+def test_published_architectures(shared, name):
+    (architecture,) = (shared / "zoo/models" / name).glob("*.json")
+    named, whole = tf2torch.read(architecture), tf2torch.read(architecture.parent)
+    assert named.files == whole.files == [*architecture.parent.glob("*.h5"), architecture]
+
+
 def test_a_deeper_model_is_not_overlooked(exports, tmp_path):
     save_named(tmp_path / "run/final/m", {"w": np.float32(1)})
     shutil.copy(exports[0] / "m.h5", tmp_path / "run")

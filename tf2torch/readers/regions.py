@@ -45,7 +45,7 @@ class Zip:
     def open(self, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # zipfile bounds how much one read expands only for deflate.
-            raise SourceError(f"{member.filename} is neither stored nor deflated")
+            raise SourceError(f"{self.path}: {member.filename} is neither stored nor deflated. Unzip it yourself.")
         data_offset(self.path, member)  # checks that it lies within the file
         with self._lock:
             return self.archive.open(member)

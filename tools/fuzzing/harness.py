@@ -18,7 +18,7 @@ from tf2torch.readers import table
 # Each target is a folder of seeds; every subfolder of it is one valid source.
 TARGETS = (
     "bundle", "v1_checkpoint", "graph_def", "tflite", "tfjs", "hdf5", "keras",
-    "safetensors", "torch", "archive", "mapping", "npy", "npz", "pickle",
+    "safetensors", "torch", "archive", "mapping", "npy", "npz", "pickle", "architecture",
 )  # fmt: skip
 _READ_LIMIT = 1 << 24
 
@@ -129,7 +129,7 @@ def _exercise(folder: Path) -> bool:
         if (folder / "mapping.yaml").exists():
             tf2torch.migrate(folder, folder / "mapping.yaml", dry_run=True)
             return False
-        with tf2torch.readers.open_source(folder) as checkpoint:
+        with tf2torch.readers.open_source(named if (named := folder / "named.json").exists() else folder) as checkpoint:
             tensors = tree.matching(checkpoint, None)
             tree.as_lines(checkpoint, tensors, depth=None, everything=True, fold=True)
             json.dumps(tree.as_json(checkpoint, tensors))
@@ -142,7 +142,7 @@ def _exercise(folder: Path) -> bool:
 
 
 def fuzz(target: str, seeds: Path, scratch: Path, *, examples: int, seed: int, guard=lambda run: run()) -> list[bool]:
-    pattern = "*/mapping.yaml" if target == "mapping" else "*/**/*"
+    pattern = {"mapping": "*/mapping.yaml", "architecture": "*/*.json"}.get(target, "*/**/*")
     files = sorted(path for path in (seeds / target).glob(pattern) if path.is_file())
     outcomes = []
 

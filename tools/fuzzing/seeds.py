@@ -112,6 +112,10 @@ def write_seeds(root: Path) -> None:
 
     old.save(place("hdf5/full/m.h5"))
     new.save_weights(place("hdf5/weights/m.weights.h5"))
+    for name, model, weights in (("old", old, "m.h5"), ("new", new, "m.weights.h5")):
+        for kind in ("named", "beside"):  # the harness opens a `named.json` by its name
+            place(f"architecture/{name}-{kind}/{kind}.json").write_text(model.to_json())
+            model.save_weights(place(f"architecture/{name}-{kind}/{weights}"))
     old.save(str(place("keras/old/m.keras")))
     new.save(place("keras/new/m.keras"))
     new.save_weights(place("keras/sharded/m.weights.json"), max_shard_size=5e-7)

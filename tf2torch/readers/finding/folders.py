@@ -28,7 +28,7 @@ _TENSORFLOW = ("checkpoint", "keras", "export")
 
 def models_in(folder: Path, depth: int = MAX_DEPTH) -> list[Found]:
     """TensorFlow sources come before torch ones, which are often our own earlier output."""
-    if (folder / "model.weights.h5").is_file() and (folder / "metadata.json").is_file():
+    if is_unzipped_keras(folder):
         return [Found(formats.KERAS_ARCHIVE, folder)]
     files = contents(folder)
     found = newest_of_each_run(folder, saves_among(files)) if saves_among(files) else []
@@ -50,6 +50,10 @@ def models_in(folder: Path, depth: int = MAX_DEPTH) -> list[Found]:
         if any(one.format.family in families for one in found):
             return _prefer(found, families)
     return found
+
+
+def is_unzipped_keras(folder: Path) -> bool:
+    return (folder / "model.weights.h5").is_file() and (folder / "metadata.json").is_file()
 
 
 def contents(folder: Path) -> list[Found]:

@@ -45,6 +45,7 @@ TFJS_WEIGHTS = Format("manifest", "tfjs:open_tfjs")  # a list of weights, with n
 HDF5 = Format("keras", "keras:open_hdf5")
 KERAS_ARCHIVE = Format("keras", "keras:open_keras_archive")
 KERAS_SHARDS = Format("keras", "keras:open_sharded_weights")
+ARCHITECTURE = Format("architecture", "keras.single_file:open_architecture")
 HDF5_SHARDS = Format("keras", "sharded:open_index")
 TORCH_SHARDS = Format("torch", "sharded:open_index")
 LOOSE_SAFETENSORS = Format("torch", "sharded:open_loose_safetensors")
@@ -116,7 +117,7 @@ def _by_json_keys(path: Path, head: bytes) -> Format | None:
     if _TFJS_MODEL.search(head):
         return TFJS
     if b'"weight_map"' not in head and not path.name.endswith((".index.json", ".weights.json")):
-        return None
+        return ARCHITECTURE if b'"class_name"' in head and b'"config"' in head else None
     if path.name.endswith(".weights.json") or re.search(rb'"weight_map"\s*:\s*\{\s*"/', head):
         return KERAS_SHARDS
     return HDF5_SHARDS if b'.h5"' in head else TORCH_SHARDS

@@ -59,6 +59,8 @@ def _file(path: Path) -> Found:
             return saves.get(part[1]) or Found(formats.identify(path), path)
         return Found(formats.BUNDLE, path.with_name(f"{part[1]}.index"))
     kind = formats.identify(path)
+    if kind is formats.ARCHITECTURE and path.name == "config.json" and folders.is_unzipped_keras(path.parent):
+        return Found(formats.KERAS_ARCHIVE, path.parent)
     if path.name == "checkpoint" and kind is formats.UNKNOWN:
         saves = folders.saves_among(folders.contents(path.parent))
         return _only(newest_of_each_run(path.parent, saves), path.parent)

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Storage
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.dtypes import DType
 from tf2torch.errors import SourceError
 from tf2torch.readers.guards import check_expansion
@@ -19,10 +20,11 @@ from tf2torch.readers.numpy import npy
 from tf2torch.readers.numpy.contents import Contents
 from tf2torch.readers.pickles import inert
 from tf2torch.readers.pickles.arrays import UNSUPPORTED, InRegion, StoredArray
+from tf2torch.readers.pickles.faults import Malformed, parsing
 from tf2torch.readers.pickles.walk import Route
 from tf2torch.readers.regions import Member, Region, WholeFile, Zip, reading
 from tf2torch.readers.storage import UnreadableStorage
-from tf2torch.readers.zips import ZIP_FAULTS, open_zip
+from tf2torch.readers.zips import open_zip
 
 _PADDING = b" \t\r\n\0"
 _TORCH_TENSOR = "it is a torch tensor in a plain pickle. Load it if you trust it, and save it with `torch.save`."
@@ -57,14 +59,9 @@ def read_dump(path: Path, stack: ExitStack) -> Dump:
     holder = Zip(path, stack.enter_context(open_zip(path)), stack) if is_zip else None
     if holder:
         check_expansion(str(path), path.stat().st_size, sum(member.file_size for member in holder.archive.infolist()))
-    try:
+        check_tensor_count(path, len(holder.archive.infolist()))
+    with parsing(path):
         return _read_npz(holder) if holder else _read_records(WholeFile(path))
-    except inert.Unsupported as error:
-        raise SourceError(f"{path} cannot be read: {error}.") from None
-    except (SourceError, *ZIP_FAULTS) as error:
-        if str(error).endswith("."):  # it already gives the fix
-            raise SourceError(str(error)) from None
-        raise SourceError(f"{path} is cut off or corrupt: {error}. Fetch it again.") from None
 
 
 def _read_npz(holder: Zip) -> Dump:
@@ -116,7 +113,7 @@ def _read_record(region: Region, file: IO[bytes], end: int) -> Dump:
         return _unpickled(*inert.load(file, end), path)
     array.data = InRegion(region, file.tell() - start)
     if file.tell() + array.nbytes > end:
-        raise SourceError("it ends before its values do")
+        raise Malformed("it ends before its values do")
     file.seek(file.tell() + array.nbytes if array.element.itemsize else end)
     return Dump([_entry((), array, None)])
 
@@ -124,6 +121,7 @@ def _read_record(region: Region, file: IO[bytes], end: int) -> Dump:
 def _unpickled(root: Any, steps: int, pickle: Path) -> Dump:
     contents = Contents(steps)
     contents.visit(root, ())
+    check_tensor_count(pickle, len(contents.items))
     entries = [_entry(item.route, item.value, pickle) for item in contents.items]
     return Dump(entries, contents.skipped, contents.foreign, contents.has_networks)
 

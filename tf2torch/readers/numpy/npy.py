@@ -5,8 +5,8 @@ import re
 import warnings
 from typing import IO
 
-from tf2torch.errors import SourceError
 from tf2torch.readers.pickles.arrays import StoredArray, element_type
+from tf2torch.readers.pickles.faults import Malformed
 
 MAGIC = b"\x93NUMPY"
 _MAX_HEADER = 1 << 16
@@ -16,7 +16,7 @@ def read_header(file: IO[bytes]) -> StoredArray:
     """The array whose values follow. Its `data` is yet to be set."""
     lead = file.read(8)
     if lead[:6] != MAGIC or lead[6:7] not in (b"\1", b"\2", b"\3"):
-        raise SourceError("an array does not start as versions 1 to 3 of the .npy format do")
+        raise Malformed("an array does not start as versions 1 to 3 of the .npy format do")
     size = int.from_bytes(file.read(2 if lead[6] == 1 else 4), "little")
     text = file.read(min(size, _MAX_HEADER)).decode("latin-1")
     try:
@@ -31,4 +31,4 @@ def read_header(file: IO[bytes]) -> StoredArray:
         ):
             element = element_type(code if isinstance(code, str) else "structured")
             return StoredArray.in_order(element, shape, None, fortran)
-    raise SourceError("an array's header cannot be decoded")
+    raise Malformed("an array's header cannot be decoded")

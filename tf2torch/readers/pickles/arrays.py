@@ -14,11 +14,11 @@ from tf2torch import boxes
 from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
 from tf2torch.dtypes import DTYPES, Array, DType
-from tf2torch.errors import SourceError
 from tf2torch.readers.decoding import DecodeOnceStorage
+from tf2torch.readers.guards import check_rank
+from tf2torch.readers.pickles.faults import Malformed
 from tf2torch.readers.pickles.inert import Call, Name
 from tf2torch.readers.pickles.opcodes import Span, decode
-from tf2torch.readers.protos import MAX_RANK
 from tf2torch.readers.regions import Region
 from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened, read_exactly
 
@@ -68,12 +68,13 @@ class StoredArray:
 
     def __post_init__(self) -> None:
         shape = self.stored_shape
-        is_plain = len(shape) <= MAX_RANK and all(type(size) is int and size >= 0 for size in shape)
+        check_rank("An array", len(shape))
+        is_plain = all(type(size) is int and size >= 0 for size in shape)
         if not is_plain or prod(max(size, 1) for size in shape) >= 2**56:
-            raise SourceError("an array has an impossible shape")
+            raise Malformed("an array has an impossible shape")
         axes = range(len(shape)) if self.axes is None else self.axes
         if not all(type(axis) is int for axis in axes) or sorted(axes) != list(range(len(shape))):
-            raise SourceError("an array has an impossible order of axes")
+            raise Malformed("an array has an impossible order of axes")
 
     @classmethod
     def in_order(cls, element: ElementType, shape: Shape, data: Any, fortran: bool) -> StoredArray:
@@ -92,7 +93,7 @@ class StoredArray:
     def objects(self) -> Any:
         """The content of an object array, as nested lists."""
         if not isinstance(self.data, list) or len(self.data) != prod(self.shape):
-            raise SourceError("an object array does not hold what its shape says")
+            raise Malformed("an object array does not hold what its shape says")
         nested = self.data
         for size in reversed(self.shape if nested else ()):
             nested = [nested[at : at + size] for at in range(0, len(nested), size)]
@@ -130,7 +131,7 @@ class StoredArray:
 
     def _check_size(self, size: int) -> None:
         if size != self.nbytes:
-            raise SourceError(f"an array of shape {self.shape} holds {size:,} bytes, not {self.nbytes:,}")
+            raise Malformed(f"an array of shape {self.shape} holds {size:,} bytes, not {self.nbytes:,}")
 
     def decode(self, data: bytes) -> Array:
         import numpy as np
@@ -201,7 +202,7 @@ def bytes_of(data: Any, pickle: Path | None) -> bytes:
     except ValueError:
         pass
     if not isinstance(value, bytes):
-        raise SourceError("an array's values cannot be decoded, so the file is corrupt")
+        raise Malformed("an array's values cannot be decoded, so the file is corrupt")
     return value
 
 

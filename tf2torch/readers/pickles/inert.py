@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from tf2torch.errors import SourceError
+from tf2torch.readers.pickles.faults import Malformed, Unsupported
 from tf2torch.readers.pickles.opcodes import STRINGS, Opcodes
 
 _LITERALS = STRINGS | {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"}
@@ -44,10 +44,6 @@ class Key:
         return f"item_{self.place}"
 
 
-class Unsupported(SourceError):
-    """A sound pickle that cannot be read. The message says what to do."""
-
-
 def load(file: IO[bytes], end: int, references: list[Any] | None = None) -> tuple[Any, int]:
     """The next pickle of a file, which ends by the offset `end`, and its number of steps.
 
@@ -60,7 +56,7 @@ def load(file: IO[bytes], end: int, references: list[Any] | None = None) -> tupl
             steps += 1
         return machine.stack.pop(), steps
     except (ValueError, LookupError, TypeError, OverflowError) as error:
-        raise SourceError(f"its pickle cannot be decoded ({str(error)[:80]})") from None
+        raise Malformed(f"its pickle cannot be decoded ({str(error)[:80]})") from None
 
 
 class _Machine:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Role
-from tf2torch.errors import SourceError
 from tf2torch.readers.pickles.arrays import StoredArray
+from tf2torch.readers.pickles.faults import Malformed
 from tf2torch.readers.pickles.inert import Call, Persistent
 
 MAX_NESTING = 100
@@ -46,7 +46,7 @@ class Walk:
     def spend(self, visits: int) -> None:
         self._visits_left -= visits
         if self._visits_left < 0 or len(self._active) > MAX_NESTING:
-            raise SourceError(f"its pickle nests over {MAX_NESTING} deep, or repeats itself without measure")
+            raise Malformed(f"its pickle nests over {MAX_NESTING} deep, or repeats itself without measure")
 
     def visit_container(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...], route: Route, role: Role) -> None:
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.errors import SourceError
 from tf2torch.readers.decoding import ConvertedStorage
 from tf2torch.readers.graph_def.constants import FOLD_ADVICE
 from tf2torch.readers.graph_def.names import link_names
 from tf2torch.readers.guards import inside
 from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.manifests import check_json_size
 from tf2torch.readers.name_roles import assign_roles_by_name
 from tf2torch.readers.tfjs.manifest import read_group
 from tf2torch.readers.tfjs.schema import MalformedError, entries, entry
 from tf2torch.readers.tfjs.shards import ShardGroup
 from tf2torch.readers.tfjs.topology import assign_roles_by_topology
-from tf2torch.readers.wire import map_file
 from tf2torch.text import count
 
 
@@ -28,9 +29,9 @@ def open_tfjs(path: Path) -> Checkpoint:
 
 
 def _load(path: Path) -> Any:
-    data = map_file(path).copy()
+    check_json_size(path, path.stat().st_size)
     try:
-        return json.loads(data)
+        return json.loads(path.read_bytes())
     except RecursionError:
         raise MalformedError("it is nested too deeply") from None
     except ValueError:
@@ -44,7 +45,9 @@ def _open(path: Path, model: Any) -> Checkpoint:
         model = {"weightsManifest": model}
     tensors: list[Tensor] = []
     files = [path]
-    for listed in entries(model, "weightsManifest", dict):
+    groups = entries(model, "weightsManifest", dict)
+    check_tensor_count(path, sum(len(entries(listed, "weights", dict)) for listed in groups))
+    for listed in groups:
         group = ShardGroup([_shard_file(path, name) for name in entries(listed, "paths", str)])
         tensors += read_group(group, entries(listed, "weights", dict))
         files += group.files

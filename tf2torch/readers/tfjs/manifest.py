@@ -12,8 +12,7 @@ from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.dtypes import DTYPES, Array, DType
 from tf2torch.readers.decoding import ConvertedStorage, DecodeOnceStorage
-from tf2torch.readers.guards import check_expansion
-from tf2torch.readers.protos import MAX_RANK
+from tf2torch.readers.guards import check_expansion, check_rank
 from tf2torch.readers.tensor_proto import memory_size
 from tf2torch.readers.tfjs.schema import MalformedError, entries, entry
 from tf2torch.readers.tfjs.shards import ShardGroup
@@ -27,7 +26,8 @@ def read_group(group: ShardGroup, weights: list[dict[str, Any]]) -> Iterator[Ten
     for weight in weights:
         name, shape = entry(weight, "name", str), tuple(entries(weight, "shape", int))
         type_name = entry(weight, "dtype", str)
-        if len(shape) > MAX_RANK or not all(0 <= size <= sys.maxsize for size in shape):
+        check_rank(name, len(shape))
+        if not all(0 <= size <= sys.maxsize for size in shape):
             raise MalformedError(f"{name} claims an impossible shape")
         if type_name not in _TYPES:
             raise MalformedError(f"{name} has the unknown type {type_name}")

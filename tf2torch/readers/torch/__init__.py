@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.dtypes import DTYPES, TORCH_DTYPES, DType
 from tf2torch.errors import SourceError
-from tf2torch.readers.guards import check_expansion
+from tf2torch.readers.guards import check_expansion, check_rank
 from tf2torch.readers.pickles import inert
 from tf2torch.readers.pickles.arrays import UNSUPPORTED, StoredArray
+from tf2torch.readers.pickles.faults import Malformed, parsing
 from tf2torch.readers.pickles.inert import Call, Name
 from tf2torch.readers.pickles.walk import Item
-from tf2torch.readers.protos import MAX_RANK
 from tf2torch.readers.regions import Member, WholeFile, Zip, reading
 from tf2torch.readers.storage import UnreadableStorage
 from tf2torch.readers.torch.contents import Contents
 from tf2torch.readers.torch.storages import Blob, storage_of, view_of
-from tf2torch.readers.zips import ZIP_FAULTS, data_offset, open_zip
+from tf2torch.readers.zips import data_offset, open_zip
 from tf2torch.text import some
 
 _PLAIN_TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
@@ -39,11 +40,10 @@ def open_torch_file(path: Path) -> Checkpoint:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     with ExitStack() as stack:
-        try:
+        with parsing(path):
             saved = _read_zip(path.absolute(), stack) if is_zip else _read_legacy(path.absolute())
+            check_tensor_count(path, len(saved.contents.items))
             tensors = [_tensor(item, saved) for item in saved.contents.items]
-        except (SourceError, *ZIP_FAULTS) as error:
-            raise SourceError(f"{path} is cut off or corrupt: {str(error).rstrip('.')}. Fetch it again.") from None
         check_expansion(str(path), path.stat().st_size, max((tensor.nbytes for tensor in tensors), default=0))
         checkpoint = Checkpoint(path, "torch file", tensors, separator=".", notes=_notes(path, saved))
         checkpoint.cleanups.append(stack.pop_all().close)
@@ -70,6 +70,7 @@ def _read_zip(path: Path, stack: ExitStack) -> _Saved:
     with open_zip(path) as archive:
         holder = Zip(path, archive, stack)
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        check_tensor_count(path, sum(name.startswith("data/") for name in members))
         # After `set_crc32_options(False)`, torch writes zeros. One zero alone is damage.
         has_crc = any(member.CRC for name, member in members.items() if name in ("data.pkl", "version"))
 
@@ -78,7 +79,7 @@ def _read_zip(path: Path, stack: ExitStack) -> _Saved:
             return Member(holder, members[name], has_crc)
 
         if "data.pkl" not in members:
-            raise SourceError("it has no data.pkl")
+            raise Malformed("it has no data.pkl")
         with reading(pickle := region("data.pkl")) as (file, end):
             contents = Contents(*inert.load(file, end))
         big_endian = False
@@ -91,7 +92,7 @@ def _read_zip(path: Path, stack: ExitStack) -> _Saved:
         if key not in blobs:
             member = members.get(f"data/{key}")
             if member is None or member.compress_type != zipfile.ZIP_STORED:
-                raise SourceError(f"its storage {key} is missing, or was compressed after torch wrote it")
+                raise Malformed(f"its storage {key} is missing, or was compressed after torch wrote it")
             blobs[key] = Blob(path, data_offset(path, member), member.compress_size, member.CRC, big_endian)
         return blobs[key]
 
@@ -107,16 +108,16 @@ def _read_legacy(path: Path) -> _Saved:
         blobs, offset = {}, file.tell()
         for key in keys if isinstance(keys, list) else []:
             if not isinstance(key, str | int) or str(key) not in dtypes:
-                raise SourceError("it lists a storage of unknown type")
+                raise Malformed("it lists a storage of unknown type")
             file.seek(offset)
             size = int.from_bytes(file.read(8), "little") * dtypes[str(key)].itemsize
             blobs[str(key)], offset = Blob(path, offset + 8, size), offset + 8 + size
             if offset > end:
-                raise SourceError("it ends before its tensors do")
+                raise Malformed("it ends before its tensors do")
 
     def blob(key: str) -> Blob:
         if key not in blobs:
-            raise SourceError(f"its storage {key} is missing")
+            raise Malformed(f"its storage {key} is missing")
         return blobs[key]
 
     return _Saved(Contents(*saved), blob, path)
@@ -130,9 +131,10 @@ def _tensor(item: Item, saved: _Saved) -> Tensor:
         return Tensor(path, array.shape, array.element.dtype, array.storage(saved.pickle), item.role, key)
     match item.value:
         case Call(name, (reference, int(start), tuple(shape), tuple(strides), *rest)) if name in _PLAIN_TENSORS:
-            numbers = (start, *shape, *strides) if len(shape) == len(strides) <= MAX_RANK else (-1,)
+            check_rank(key, len(shape))
+            numbers = (start, *shape, *strides) if len(shape) == len(strides) else (-1,)
             if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
-                raise SourceError(f"{key} has an impossible shape")
+                raise Malformed(f"{key} has an impossible shape")
             stored = storage_of(reference)
             dtype = _named_dtype(rest) if name.endswith("v3") else stored and stored[1]
             # A negated or conjugated view is marked in the last argument, and stores other values than it shows.

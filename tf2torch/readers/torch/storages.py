@@ -13,7 +13,7 @@ from tf2torch import boxes
 from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
 from tf2torch.dtypes import DTYPES, TORCH_STORAGES, Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.readers.pickles.faults import Malformed
 from tf2torch.readers.pickles.inert import Name, Persistent
 from tf2torch.readers.storage import RawStorage
 
@@ -62,7 +62,7 @@ def storage_of(reference: Any) -> tuple[str, DType, int] | None:
 def view_of(blob: Blob, start: int, shape: Shape, strides: Shape, dtype: DType) -> Storage:
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if prod(shape) and (last + 1) * dtype.itemsize > blob.size:
-        raise SourceError(f"a tensor of shape {shape} reaches outside its storage")
+        raise Malformed(f"a tensor of shape {shape} reaches outside its storage")
     if _is_row_major(shape, strides) and prod(shape) * dtype.itemsize == blob.size:
         return blob.raw(start, shape, dtype)
     return _View(blob, start, shape, strides, dtype)
