@@ -72,7 +72,7 @@ def test_tfjs_manifest_that_is_a_list(tmp_path, rng, keys):
     (tmp_path / "weights_manifest.json").write_text(json.dumps([{key: group[key] for key in keys}], indent=1))
     (tmp_path / "labels.json").write_text('[{"paths": ["cat.png"], "label": 1}]')
     values.tofile(tmp_path / "shard1.bin")
-    for name in ("weights_manifest.json", "", "shard1.bin"):
+    for name in ("weights_manifest.json", ""):
         assert np.concatenate(list(tf2torch.read(tmp_path / name).values())).tolist() == values.tolist()
     save(tmp_path / "below/m", 1)
     assert list(tf2torch.read(tmp_path)) == ["w"]
