@@ -9,6 +9,7 @@ from typing import Any
 
 from tf2torch.checkpoint.namespace import Node, lend_aliases, tree_of
 from tf2torch.checkpoint.optimizer import StoredOptimizer
+from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.checkpoint.tensor import ROLES, Tensor
 from tf2torch.dtypes import Array
 from tf2torch.errors import SourceError, UnknownPathError
@@ -61,6 +62,7 @@ class Checkpoint(Mapping[str, Array]):
         self.damage = list(damage)  # faults that leave the listing usable, but no migration
         self.optimizers = optimizers  # None where only the tensors' names can show them
         self.architecture = architecture  # the model's raw Keras config, where the source stores one
+        self.stated_layers: list[StatedLayer] = []  # in execution order
         self.cleanups: list[Callable[[], None]] = []
         self.tensors: dict[str, Tensor] = {}
         for tensor in tensors:

@@ -14,6 +14,7 @@ from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem, malformed, report
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.rules import Outcome, RuleWalker
+from tf2torch.mapping.stated_biases import StatedBiases
 from tf2torch.mapping.templates import CaptureError
 from tf2torch.mapping.undecided import still_undecided, undecided_problem
 from tf2torch.plan import Plan, Target, build
@@ -41,6 +42,14 @@ def make_plan(
         plan.notes.append(f"Recognised the layout: {layout.name}.")
     walker = RuleWalker(document, resolver)
     outcome = walker.walk(layout.rules + document.rules)
+    taken = {tensor for target in outcome.targets + outcome.overrides for tensor in target.value.sources()}
+    biases = StatedBiases(checkpoint, taken | ignored)
+    if biases.joined:
+        walker = RuleWalker(document, resolver, biases.joined)
+        outcome = walker.walk(layout.rules + document.rules)
+    if biases.needless:
+        ignored |= biases.needless
+        plan.notes.append(f"Left behind {count(len(biases.needless), 'bias vector')} holding only zeros.")
     problems = [*document.problems, *outcome.problems, *_collect_targets(outcome, plan), *_counted_twice(plan)]
 
     used = {tensor for target in plan.targets.values() for tensor in target.value.sources()}
@@ -61,6 +70,7 @@ def make_plan(
         problems.append(_left_over(document, checkpoint, left_over, walker.passed_over))
     problems += keep_own_values(plan, document, model)
     if model is not None:
+        biases.supply_zeros(plan, model)
         problems += check_model(plan, model, document.name, [*outcome.attempted_keys, *undecided])
     if not problems and not plan.targets:
         problems.append(Problem(document.name, ("no rule writes anything, so the output would be empty.",)))

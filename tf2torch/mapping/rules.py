@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,6 +13,7 @@ from tf2torch.mapping.patterns import Match, Pattern
 from tf2torch.mapping.problems import Problem, malformed
 from tf2torch.mapping.recipes import Layer, Misfit
 from tf2torch.mapping.resolver import Resolver, Scope
+from tf2torch.mapping.stated_biases import with_bias
 from tf2torch.mapping.templates import CaptureError, Captures, Template
 from tf2torch.plan import Target
 from tf2torch.plan.build import ShapeError
@@ -44,7 +45,8 @@ class Outcome:
 
 
 class RuleWalker:
-    def __init__(self, document: Document, resolver: Resolver) -> None:
+    def __init__(self, document: Document, resolver: Resolver, biases: Mapping[Tensor, Tensor] | None = None) -> None:
+        self._biases = biases or {}
         self._document = document
         self._resolver = resolver
         self._taken: list[Match] = []
@@ -154,7 +156,7 @@ class RuleWalker:
                 raise CaptureError(f"{pattern.text} matches several paths. Capture in the first path of `from`.")
             matches += found
         source = ", ".join(self._resolver.join(match.route) for match in matches)
-        nodes = [match.node for match in matches]
+        nodes = [with_bias(match.node, self._biases) for match in matches]
         options = dict(rule.options)
         for name, given in rule.options.items():
             if isinstance(given, Template):
@@ -174,7 +176,7 @@ class RuleWalker:
             targets = convert(rule, nodes, keys, source, options)
         except ShapeError as error:
             problem = Problem(rule.where, (f"{source or keys[0]}: {error}",), "op or recipe", source)
-            tensors = [tensor for match in matches for tensor in match.node.tensors()]
+            tensors = [tensor for node in nodes for tensor in node.tensors()]
             return Outcome(problems=[problem], matched={rule}, attempted=tensors, attempted_keys=keys)
         for target in targets:
             if rule.layer and target.key.endswith(".weight.weight"):

@@ -55,8 +55,8 @@ class Record:
         offsets = self._buffer.unpack("I", start, count)
         return [Record(self._buffer, start + 4 * index + offset) for index, offset in enumerate(offsets)]
 
-    def integers(self, field: int) -> tuple[int, ...]:
-        return self._buffer.unpack("i", *self.vector(field, 4))
+    def integers(self, field: int, code: str = "i") -> tuple[int, ...]:
+        return self._buffer.unpack(code, *self.vector(field, struct.calcsize(f"<{code}")))
 
     def text(self, field: int) -> str:
         stored: bytes = self._buffer.unpack("s", *self.vector(field, 1))[0]

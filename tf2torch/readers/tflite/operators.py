@@ -7,50 +7,83 @@ from dataclasses import dataclass, field
 from tf2torch.errors import SourceError
 from tf2torch.readers.tflite.flatbuffer import Record
 
-_CONV, _DEPTHWISE, _DEQUANTIZE, _FULLY_CONNECTED, _TRANSPOSE_CONV, _QUANTIZE, _DENSIFY = 3, 4, 6, 9, 67, 114, 124
-_CAST, _BATCH_MATMUL = 53, 126
-_RECURRENT = frozenset({16, 24, 35, 44, 46, 52})  # LSTM and RNN: one step, one way and both ways
-_KERNEL_LAYOUTS = {_CONV: "OHWI", _TRANSPOSE_CONV: "OHWI", _DEPTHWISE: "1HWO", _FULLY_CONNECTED: "OI"}
-_OPERATORS = 3  # field of SubGraph
+ADD, CONV, DEPTHWISE, FULLY_CONNECTED, TRANSPOSE_CONV, BATCH_MATMUL = 0, 3, 4, 9, 67, 126
+CONV_3D, TRANSPOSE_CONV_3D = 132, 141
+MEDIAPIPE_TRANSPOSE_CONV = -1  # a custom op
+LSTMS, RNNS = frozenset({16, 44}), frozenset({24, 35})  # one step, and a sequence
+TWO_WAY_LSTM, TWO_WAY_RNN = 52, 46
+_DEQUANTIZE, _EMBEDDING_LOOKUP, _SVDF, _CUSTOM, _CAST, _QUANTIZE, _DENSIFY = 6, 7, 27, 32, 53, 114, 124
+_RECURRENT = LSTMS | RNNS | {TWO_WAY_LSTM, TWO_WAY_RNN}
+_HYBRID = _RECURRENT | {CONV, FULLY_CONNECTED, _SVDF, _EMBEDDING_LOOKUP}
+_KERNEL_LAYOUTS = {
+    CONV: "OHWI", TRANSPOSE_CONV: "OHWI", MEDIAPIPE_TRANSPOSE_CONV: "OHWI", DEPTHWISE: "1HWO", FULLY_CONNECTED: "OI",
+}  # fmt: skip
+OPERATORS = 3  # field of SubGraph
 _CODE_INDEX, _INPUTS, _OUTPUTS, _OPTIONS = 0, 1, 2, 4  # fields of Operator
+_TYPE, _FLOAT32 = 1, 0  # field of Tensor, and a value of it
 _WEIGHTS_FORMAT = 1  # field of FullyConnectedOptions
 _ADJOINT_Y = 1  # field of BatchMatMulOptions
+
+
+@dataclass(slots=True)
+class Operator:
+    code: int
+    inputs: list[int]  # traced back through the ops that only change a type; -1 where one is left out
+    outputs: tuple[int, ...]
+    options: Record | None
+
+    def input(self, position: int) -> int:
+        return self.inputs[position] if position < len(self.inputs) else -1
+
+    def option(self, number: int) -> int:
+        """One that takes a byte."""
+        return self.options.number(number, "B") if self.options else 0
 
 
 @dataclass(slots=True)
 class Usage:
     """By the index of the tensor."""
 
+    operators: list[Operator] = field(default_factory=list)  # but those that only change a type
     layouts: dict[int, str] = field(default_factory=dict)
     transposed: set[int] = field(default_factory=set)  # [out, in] if they are matrices
     widened: set[int] = field(default_factory=set)
+    hybrid: set[int] = field(default_factory=set)  # go as they are stored into an op that gives floats
     shuffled: set[int] = field(default_factory=set)
 
 
 def builtin_code(operator_code: Record) -> int:
     """Codes above 127 needed a second, wider field; old files have only the first."""
-    return max(operator_code.number(0, "b"), operator_code.number(3, "i"))
+    code = max(operator_code.number(0, "b"), operator_code.number(3, "i"))
+    if code == _CUSTOM and operator_code.text(1) == "Convolution2DTransposeBias":
+        return MEDIAPIPE_TRANSPOSE_CONV
+    return code
 
 
-def read_usage(subgraph: Record, codes: list[int]) -> Usage:
+def read_usage(subgraph: Record, tensors: list[Record], codes: list[int]) -> Usage:
     usage, origins = Usage(), dict[int, int]()
-    for operator in subgraph.records(_OPERATORS):  # in execution order, so origins are known in time
-        index = operator.number(_CODE_INDEX, "I")
+    for record in subgraph.records(OPERATORS):  # in execution order, so origins are known in time
+        index = record.number(_CODE_INDEX, "I")
         if index >= len(codes):
             raise SourceError("an operator is of no listed kind")
-        code, inputs = codes[index], [origins.get(tensor, tensor) for tensor in operator.integers(_INPUTS)]
+        code, given, outputs = codes[index], record.integers(_INPUTS), record.integers(_OUTPUTS)
+        inputs = [origins.get(tensor, tensor) for tensor in given]
         if code in (_DEQUANTIZE, _QUANTIZE, _DENSIFY, _CAST) and inputs:
-            origins.update(dict.fromkeys(operator.integers(_OUTPUTS), inputs[0]))
+            origins.update(dict.fromkeys(outputs, inputs[0]))
             if code == _DEQUANTIZE:
                 usage.widened.add(inputs[0])
-        elif code in _RECURRENT:
+            continue
+        operator = Operator(code, inputs, outputs, record.record(_OPTIONS))
+        usage.operators.append(operator)
+        has_output = bool(outputs) and 0 <= outputs[-1] < len(tensors)
+        if code in _HYBRID and has_output and tensors[outputs[-1]].number(_TYPE, "b") == _FLOAT32:
+            usage.hybrid.update(given[1:])
+        if code in _RECURRENT:
             usage.transposed.update(inputs[1:])
-        elif code == _BATCH_MATMUL and len(inputs) > 1:
-            if (options := operator.record(_OPTIONS)) and options.number(_ADJOINT_Y, "B"):
-                usage.transposed.add(inputs[1])
-        elif code in _KERNEL_LAYOUTS and len(inputs) > 1:
-            usage.layouts[inputs[1]] = _KERNEL_LAYOUTS[code]
-            options = operator.record(_OPTIONS) if code == _FULLY_CONNECTED else None
-            if options and options.number(_WEIGHTS_FORMAT, "b"):
-                usage.shuffled.add(inputs[1])
+        elif code == BATCH_MATMUL and operator.option(_ADJOINT_Y):
+            usage.transposed.add(operator.input(1))
+        elif code in _KERNEL_LAYOUTS:
+            usage.layouts[operator.input(1)] = _KERNEL_LAYOUTS[code]
+            if code == FULLY_CONNECTED and operator.option(_WEIGHTS_FORMAT):
+                usage.shuffled.add(operator.input(1))
     return usage

@@ -41,8 +41,10 @@ def refused(shape: Shape, reason: str) -> StoredValue:
     return StoredValue(shape, _FLOAT32, UnreadableStorage(f"{reason}, which cannot be read. {advice}"))
 
 
-def stored_value(path: Path, tensor: Record, shape: Shape, offset: int, size: int, *, widen: bool) -> StoredValue:
-    """`widen` says that the model turns this tensor into float32 before it computes with it."""
+def stored_value(
+    path: Path, tensor: Record, shape: Shape, offset: int, size: int, *, widen: bool, hybrid: bool
+) -> StoredValue:
+    """The model turns it into float32 before use (`widen`), or takes it as stored into an op on floats (`hybrid`)."""
     code, quantisation = tensor.number(_TYPE, "b"), tensor.record(_QUANTISATION)
     if is_external(tensor):
         return refused(shape, "it is stored in an external file")
@@ -52,6 +54,10 @@ def stored_value(path: Path, tensor: Record, shape: Shape, offset: int, size: in
         return refused(shape, f"it has the type {_TYPES.get(code, code)}")
 
     dtype = DTYPES[_TYPES[code]]
+    if hybrid and dtype.name == "uint8":  # the format had no int8 yet, so signed weights were labelled so
+        if widen or (quantisation and any(quantisation.integers(_ZERO_POINT, "q"))):
+            return refused(shape, "it is marked both as signed and as unsigned")
+        dtype = DTYPES["int8"]
     bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
     sparsity = tensor.record(_SPARSITY)
     if sparsity and (bits < 8 or size % dtype.itemsize):
