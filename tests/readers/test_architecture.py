@@ -63,13 +63,13 @@ def test_another_models_architecture_is_not_used(tmp_path, name):
     weights = saved(tmp_path, net(keras), name)
     others = {
         "do not give the stored shapes": [net(keras, units=5), net(keras, use_bias=False)],
-        "no weights are stored|its layers with weights are": [net(keras, extra=[keras.layers.Dense(4)])],
+        "its layers with weights are": [net(keras, extra=[keras.layers.Dense(4)])],
         "lists other layers": [net(keras, extra=[keras.layers.Softmax()])],
     }
     for cause, models in others.items():
         for other in models:
             (tmp_path / "model.json").write_text(other.to_json())
-            assert any(words in notes(weights) for words in cause.split("|"))
+            assert cause in notes(weights)
             with pytest.raises(Tf2TorchError, match="holds weights only"):
                 recorded(weights, tmp_path)
 

@@ -6,16 +6,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.errors import SourceError
+from tf2torch.readers.keras import named, positional
 from tf2torch.readers.keras.config import LayerConfig, parse_config
 from tf2torch.readers.keras.faults import check_json_size, parse_object, reading
+from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.text import printable, some
 
+_TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
 _COUNTER = re.compile(r"(_\d+)+$")
 _RECURRENT = re.compile(r"simple_rnn|gru|lstm|conv_lstm[123]d|cu_dnn(gru|lstm)")
 _ALWAYS_WEIGHTED = re.compile(r"dense|(depthwise_|separable_)?conv[123]d(_transpose)?|embedding|batch_normalization")
@@ -27,8 +31,36 @@ class StoredLayers(NamedTuple):
     """A file's top layers, in order, those without weights too."""
 
     weights: dict[str, list[Tensor]]
-    by_class: bool = False  # they are called `dense`, `dense_1` and so on, whatever their own names
-    own_names: frozenset[str] = frozenset()  # where such a file stores those as well
+    by_class: Contents | None = None  # the file, if it calls them `dense`, `dense_1` and so on
+    own_names: frozenset[str] = frozenset()  # where such a file stores their own names as well
+
+
+def stored_layers(contents: Contents) -> StoredLayers:
+    layers: dict[str, list[Tensor]] = {}
+    if (group := named.weights_group(contents)) is not None:
+        for layer in contents.texts(group, "layer_names") or []:
+            place = f"{group}/{layer}".strip("/")
+            names = contents.texts(place, "weight_names") or []
+            keys = ("/".join(filter(None, f"{place}/{name}".split("/"))) for name in names)
+            layers[layer] = [contents.tensors[key] for key in keys if key in contents.tensors]
+        return StoredLayers(layers)
+    own_names = set()
+    for key in contents.groups:
+        if top := _TOP_LAYER.match(key):
+            layers.setdefault(top[1], [])
+            if key[top.end() + 1 :] == "vars":
+                own_names.add(contents.text(key, "name"))
+    for key, tensor in contents.tensors.items():
+        if top := _TOP_LAYER.match(key):
+            layers.setdefault(top[1], []).append(tensor)
+    return StoredLayers(layers, contents, frozenset(own_names - {""}))
+
+
+def named_as_in_archive(contents: Contents, config: dict[str, Any]) -> list[Tensor]:
+    """Copies of a `.weights.h5` file's tensors. Its own paths stay as they are, whatever lies beside it."""
+    copies = {key: replace(tensor, path=key) for key, tensor in contents.tensors.items()}
+    version = str(config.get("keras_version", ""))
+    return positional.name_tensors(contents.label, [replace(contents, tensors=copies)], config, version)[0]
 
 
 def read_architecture(path: Path) -> dict[str, Any]:
@@ -82,18 +114,21 @@ def _are_namesakes(first: Path, second: Path) -> bool:
 
 def misfit(config: dict[str, Any], stored: StoredLayers) -> str:
     """Why these weights cannot be this model's. Empty if they can."""
-    members = _members(parse_config(config), stored.by_class)
+    members = _members(config)
     weighted = [name for name, tensors in stored.weights.items() if tensors]
-    pairs = _pairs(members, stored)
-    if pairs is None:
-        expected = [name for name, layer in members.items() if _has_weights(layer)]
-        return printable(f"its layers with weights are {some(expected) or 'none'}, and those stored {some(weighted)}")
-    paired = set(pairs.values())
-    unpaired = (layer for layer in members.values() if layer not in paired and not layer.repeated)
-    if lacking := [layer.name for layer in unpaired if _has_weights(layer)]:
-        return printable(f"no weights are stored for its layer {some(lacking)}")
-    if not stored.by_class and list(pairs.values()) != [layer for layer in members.values() if layer in paired]:
-        return "it lists the layers in another order"
+    expected = [layer for layer in members if _has_weights(layer)]
+    if stored.by_class:
+        kinds = Counter(_COUNTER.sub("", name) for name in weighted)
+        needed = Counter(layer.kind for layer in expected if not layer.repeated)  # a shared layer is stored once
+        is_paired = needed <= kinds <= Counter(layer.kind for layer in members)
+    else:
+        paired = list(_pairs(members, stored).values())
+        is_paired = len(paired) == len(weighted) and set(expected) <= set(paired)
+        if is_paired and paired != sorted(paired, key=members.index):
+            return "it lists the layers in another order"
+    if not is_paired:
+        names = some(layer.name for layer in expected) or "none"
+        return printable(f"its layers with weights are {names}, and those stored {some(weighted)}")
     held: dict[LayerConfig, list[Tensor]] = {}
     for tensor, layer in layers_of(config, stored):
         held.setdefault(layer, []).append(tensor)
@@ -106,10 +141,15 @@ def misfit(config: dict[str, Any], stored: StoredLayers) -> str:
 
 def layers_of(config: dict[str, Any], stored: StoredLayers) -> Iterator[tuple[Tensor, LayerConfig]]:
     """Each weight with the innermost layer that the config has for it, where that can be told."""
-    for name, top in (_pairs(_members(parse_config(config), stored.by_class), stored) or {}).items():
+    if stored.by_class:
+        layers = {id(layer.options): layer for layer in _descendants(_members(config))}
+        for copy in named_as_in_archive(stored.by_class, config):
+            if layer := layers.get(id(copy.settings)):
+                yield stored.by_class.tensors[copy.key], layer
+        return
+    for name, top in _pairs(_members(config), stored).items():
         for tensor in stored.weights[name]:
-            scopes = ("/" + tensor.key.replace("\\", "/")).partition(f"/{name}/")[2].split("/")[:-1]
-            if layer := _innermost(top, scopes, stored.by_class):
+            if layer := _innermost(top, f"/{tensor.key}".partition(f"/{name}/")[2].split("/")[:-1]):
                 yield tensor, layer
 
 
@@ -124,38 +164,41 @@ def _may_be_architecture(path: Path) -> bool:
     return b'"class_name"' in head and b'"config"' in head and b'"modelTopology"' not in head
 
 
-def _members(model: LayerConfig | None, by_class: bool) -> dict[str, LayerConfig]:
-    """A model's layers, under the names that its file of weights gives them."""
-    members, seen = {}, Counter[str]()
-    for layer in model.members if model else ():
-        numbered = f"{layer.kind}_{seen[layer.kind]}" if seen[layer.kind] else layer.kind
-        members[numbered if by_class else layer.name] = layer
-        seen[layer.kind] += 1
-    return members
+def _members(config: dict[str, Any]) -> list[LayerConfig]:
+    model = parse_config(config)
+    return model.members if model else []
 
 
-def _pairs(members: dict[str, LayerConfig], stored: StoredLayers) -> dict[str, LayerConfig] | None:
+def _descendants(layers: Iterable[LayerConfig]) -> Iterator[LayerConfig]:
+    for layer in layers:
+        yield layer
+        yield from _descendants([*layer.members, *layer.wrapped.values()])
+
+
+def _pairs(members: list[LayerConfig], stored: StoredLayers) -> dict[str, LayerConfig]:
     """By name, or else in order as Keras loads them: a model that was built twice has other counters."""
     weighted = [name for name, tensors in stored.weights.items() if tensors]
-    expected = [layer for layer in members.values() if _has_weights(layer)]
-    if members.keys() >= set(weighted) and set(expected) <= {members[name] for name in weighted}:
-        return {name: members[name] for name in weighted}
-    if not stored.by_class and len(expected) == len(weighted):
+    by_name = {layer.name: layer for layer in members}
+    pairs = {name: by_name[name] for name in weighted if name in by_name}
+    expected = [layer for layer in members if _has_weights(layer)]
+    if len(pairs) < len(weighted) == len(expected):
         return dict(zip(weighted, expected, strict=True))
-    return {name: members[name] for name in weighted} if members.keys() >= set(weighted) else None
+    return pairs
 
 
 def lists_same_layers(config: dict[str, Any], stored: StoredLayers) -> bool:
     """Layers without weights count too, since another activation makes another model."""
-    members = _members(parse_config(config), stored.by_class)
-    inputs = {_COUNTER.sub("", name) for name, layer in members.items() if layer.kind == "input_layer"}
+    members = _members(config)
+    inputs = {layer.name for layer in members if layer.kind == "input_layer"}
 
-    def plain(names: Iterable[str]) -> list[str]:
-        bare = (_COUNTER.sub("", name) for name in names)
-        return sorted(name for name in bare if name not in inputs and "input" not in name)
+    def plain(names: Iterable[str]) -> Counter[str]:
+        return Counter(_COUNTER.sub("", name) for name in names if name not in inputs and "input" not in name)
 
-    own_names = {_COUNTER.sub("", layer.name) for layer in members.values()}
-    return plain(members) == plain(stored.weights) and own_names >= set(plain(stored.own_names))
+    names = plain(layer.name for layer in members)
+    if not stored.by_class:
+        return names == plain(stored.weights)
+    once = plain(layer.kind for layer in members if not layer.repeated)
+    return once <= plain(stored.weights) <= plain(layer.kind for layer in members) and plain(stored.own_names) <= names
 
 
 def _has_weights(layer: LayerConfig) -> bool:
@@ -168,21 +211,20 @@ def _has_weights(layer: LayerConfig) -> bool:
     return is_known_class(layer.kind) or layer.kind == "multi_head_attention" or bool(_RECURRENT.fullmatch(layer.kind))
 
 
-def _innermost(layer: LayerConfig, scopes: list[str], by_class: bool) -> LayerConfig | None:
+def _innermost(layer: LayerConfig, scopes: list[str]) -> LayerConfig | None:
     if layer.wrapped:
         is_backward = any(scope.startswith("backward") for scope in scopes)
         inner = layer.wrapped.get("backward_layer") if is_backward else None
         inner = inner or layer.wrapped.get("layer") or layer.wrapped.get("cell")
-        return _innermost(inner, scopes, by_class) if inner else None
+        return _innermost(inner, scopes) if inner else None
     if not layer.members:
         return layer
-    members = _members(layer, by_class)
+    members = {member.name: member for member in layer.members}
     for at, scope in enumerate(scopes):
         if scope in members:
-            return _innermost(members[scope], scopes[at + 1 :], by_class)
-    # In `.h5` files, a weight's name skips the models between the outermost and its layer.
-    nested = (_innermost(member, scopes, by_class) for member in layer.members if member.is_model and not by_class)
-    found = [one for one in nested if one]
+            return _innermost(members[scope], scopes[at + 1 :])
+    # A weight's name skips the models between the outermost and its layer.
+    found = [one for member in layer.members if member.is_model and (one := _innermost(member, scopes))]
     return found[0] if len(found) == 1 else None
 
 

@@ -1,28 +1,30 @@
 """`.h5` and `.weights.h5`, told apart by what they hold, with the architecture inside them or beside them."""
 
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import h5py  # type: ignore[import-untyped, unused-ignore]
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import SourceError
 from tf2torch.readers.keras import architecture, named, positional
-from tf2torch.readers.keras.architecture import StoredLayers
 from tf2torch.readers.keras.faults import parse_object
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
 from tf2torch.text import count, natural_key, printable, some
 
-_TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".hd5", ".he5", ".keras", ".weights", ".model", "")
 
 
 def open_hdf5(path: Path, described_by: Path | None = None) -> Checkpoint:
     with ExitStack() as stack:
         contents = scan_file(path, stack)
-        stored, config, files, remarks = _stored_layers(contents), _own_config(contents), [path], list[str]()
+        stored, config, files, remarks = (
+            architecture.stored_layers(contents),
+            _own_config(contents),
+            [path],
+            list[str](),
+        )
         if config is None and described_by is None and any(stored.weights.values()):
             described_by, remarks = architecture.find_architecture(path, stored)
         if described_by:
@@ -56,7 +58,7 @@ def open_architecture(path: Path) -> Checkpoint:
         if file.suffix.lower() in _SUFFIXES and file.is_file() and h5py.is_hdf5(file):
             try:
                 with ExitStack() as stack:
-                    stored = _stored_layers(scan_file(file, stack))
+                    stored = architecture.stored_layers(scan_file(file, stack))
                 fault = architecture.misfit(config, stored) if any(stored.weights.values()) else "it holds no layers"
             except SourceError as error:
                 fault = str(error).rstrip(".")
@@ -84,26 +86,3 @@ def _own_config(contents: Contents) -> dict[str, Any] | None:
     except SourceError:
         return {}
     return {**config, "keras_version": contents.text("", "keras_version"), "backend": contents.text("", "backend")}
-
-
-def _stored_layers(contents: Contents) -> StoredLayers:
-    layers: dict[str, list[Tensor]] = {}
-    if (group := named.weights_group(contents)) is not None:
-        for layer in contents.texts(group, "layer_names") or []:
-            place = f"{group}/{layer}".strip("/")
-            keys = (
-                "/".join(filter(None, f"{place}/{name}".split("/")))
-                for name in contents.texts(place, "weight_names") or []
-            )
-            layers[layer] = [contents.tensors[key] for key in keys if key in contents.tensors]
-        return StoredLayers(layers)
-    own_names = set()
-    for key in contents.groups:
-        if top := _TOP_LAYER.match(key):
-            layers.setdefault(top[1], [])
-            if key[top.end() + 1 :] == "vars":
-                own_names.add(contents.text(key, "name"))
-    for key in sorted(contents.tensors, key=natural_key):
-        if top := _TOP_LAYER.match(key):
-            layers.setdefault(top[1], []).append(contents.tensors[key])
-    return StoredLayers(layers, by_class=True, own_names=frozenset(own_names - {""}))

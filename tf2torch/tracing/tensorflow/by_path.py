@@ -2,39 +2,54 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.errors import Tf2TorchError
+from tf2torch.readers.keras.architecture import named_as_in_archive
+from tf2torch.readers.keras.hdf5 import scan_file
 from tf2torch.readers.layer_names import plain_names
 from tf2torch.text import some
 
 
-def fill_by_path(model: Any, checkpoint: Checkpoint) -> None:
+def fill_by_path(model: Any, checkpoint: Checkpoint, config: dict[str, Any]) -> None:
     """Every variable must find one tensor by its layer's name and its own, and every weight must be used."""
-    weights = [tensor for tensor in checkpoint.tensors.values() if tensor.role == "weight"]
+    with ExitStack() as stack:
+        tensors = list(checkpoint.tensors.values())
+        if checkpoint.kind == "Keras weights":  # its paths need not hold the layers' names
+            tensors = named_as_in_archive(scan_file(checkpoint.local, stack), config)
+        weights = [tensor for tensor in tensors if tensor.role == "weight"]
+        pairs = _pairs(model, weights)
+        used = {tensor for _, _, tensor in pairs}
+        unplaced = [label for label, _, tensor in pairs if tensor is None]
+        if unplaced := unplaced + [tensor.path for tensor in weights if tensor not in used]:
+            raise Tf2TorchError(
+                f"Today's Keras cannot load the weights in {checkpoint.location}, and their names do not pair them "
+                f"with the model's variables: {some(unplaced)}. Load it with the version that wrote it, and save it "
+                "as .h5 or as a SavedModel."
+            )
+        for _, variable, tensor in pairs:
+            assert tensor is not None
+            variable.assign(tensor.read().astype(variable.numpy().dtype))
+
+
+def _pairs(model: Any, weights: list[Tensor]) -> list[tuple[str, Any, Tensor | None]]:
     below: dict[str, list[Tensor]] = {}
     for tensor in weights:
         for slash in re.finditer("/", tensor.path):
             below.setdefault(tensor.path[: slash.start()], []).append(tensor)
-    labels, found = {}, {}
-    for scope, layer in _layers(model, ""):
+    layers, pairs = dict(_layers(model, "")), []
+    for scope, layer in layers.items():
+        held = below.get(scope, [])
+        if not held and layer.weights:  # a layer that nested models share is stored at one of its places
+            places = [place for place, other in layers.items() if other.name == layer.name and place in below]
+            held = below[places[0]] if len(places) == 1 else []
         names = plain_names([str(getattr(one, "path", one.name)).partition(":")[0] for one in layer.weights])
-        for variable, name in zip(layer.weights, names, strict=True):
-            labels[id(variable)] = f"{scope}/{name.rpartition('/')[2]}"
-            if tensor := _only_match(name, tuple(variable.shape), below.get(scope, [])):
-                found[id(variable)] = variable, tensor  # a shared layer is stored at one of its places
-    used = {tensor for _, tensor in found.values()}
-    unplaced = [label for key, label in labels.items() if key not in found]
-    unplaced += [tensor.path for tensor in weights if tensor not in used]
-    if unplaced or len(used) != len(found):
-        raise Tf2TorchError(
-            f"Today's Keras cannot load the weights in {checkpoint.location}, and their names do not pair them one "
-            f"to one with the model's variables: {some(unplaced or labels.values())}. Load it with the version that "
-            "wrote it, and save it as .h5 or as a SavedModel."
-        )
-    for variable, tensor in found.values():
-        variable.assign(tensor.read().astype(variable.numpy().dtype))
+        found = [_only_match(name, tuple(one.shape), held) for name, one in zip(names, layer.weights, strict=True)]
+        for name, variable, tensor in zip(names, layer.weights, found, strict=True):
+            pairs.append((f"{scope}/{name.rpartition('/')[2]}", variable, tensor if found.count(tensor) == 1 else None))
+    return pairs
 
 
 def _layers(model: Any, above: str) -> Iterator[tuple[str, Any]]:

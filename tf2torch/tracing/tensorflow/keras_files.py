@@ -1,6 +1,5 @@
 """Rebuild a Keras model from its config, with the Keras that wrote it."""
 
-import copy
 import json
 import platform
 import re
@@ -22,6 +21,9 @@ from tf2torch.tracing.tensorflow.running import gist
 from tf2torch.tracing.tensorflow.startup import keras_package
 
 Config = dict[str, Any]
+SUFFIXES = {"Keras archive": ".keras", "Keras HDF5": ".h5", "Keras weights": ".weights.h5"}
+_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "compile_config")
+_MOVED_MODULE = re.compile(r"keras\.(engine\..*|layers\.(?!experimental).*)")  # into `src`, with TensorFlow 2.13
 _CARRIES_CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _KERAS_MODULE = re.compile(r"(tensorflow\.(python\.)?|tf_)?keras(?!.*\.(utils|saving|callbacks|datasets)\b)(\..*)?")
 # A TFOpLambda calls any TensorFlow function that the file names, while it is loaded.
@@ -65,32 +67,55 @@ def _code_in(config: Config) -> Iterator[str]:
 
 
 def load(checkpoint: Checkpoint, config: Config) -> Any:
-    """Call `refuse_code` first: Keras's safe mode does not cover `.h5` files, so it is not relied on.
-
-    Keras's own loader places the weights wherever it can, since that checks the names that our readers give them.
-    """
-    suffix = ".keras" if checkpoint.kind == "Keras archive" else ".h5"
+    """Call `refuse_code` first: Keras's safe mode does not cover `.h5` files, so it is not relied on."""
     try:
-        with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint.local, suffix) as path:
+        with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint) as path:
             return keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
     except Tf2TorchError:
-        if suffix == ".h5":
-            raise
-    # TensorFlow 2.12 to 2.14, among others, laid archives out in ways that no later Keras reads.
-    model = rebuild(config, checkpoint.location)
-    fill_by_path(model, checkpoint.raw or checkpoint)
+        return rebuild(checkpoint, config, checkpoint.location)  # Keras no longer reads all that it once wrote
+
+
+def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
+    """Call `refuse_code` first. Weights in other formats than Keras 3's are left to `link_variables`."""
+    with _rebuilding(config, label) as keras:
+        model = _deserialize(keras, config)
+    if checkpoint.kind in ("Keras archive", "Keras weights") and model.built:
+        try:  # Keras's own loader comes first, since it checks the names that our readers give
+            with warnings.catch_warnings(), named_as(checkpoint) as path:
+                warnings.simplefilter("ignore")
+                model.load_weights(path)
+        except Exception:
+            fill_by_path(model, checkpoint.raw or checkpoint, config)
     return model
 
 
-def rebuild(config: Config, label: object) -> Any:
-    """The model with fresh weights. Call `refuse_code` first."""
-    config = {key: value for key, value in config.items() if key != "compile_config"}
-    safe_mode = not any(_code_in(config))
-    with _rebuilding(config, label) as keras:
-        if "module" in config or keras.__name__ == "keras":
-            return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=safe_mode)
-        with import_module("tf_keras.src.saving.serialization_lib").SafeModeScope(safe_mode):
+def _deserialize(keras: Any, config: Config) -> Any:
+    package, safe_mode = keras.__name__, not any(_code_in(config))
+    config = _for_inference(config, package)
+    with import_module(f"{package}.src.saving.serialization_lib").SafeModeScope(safe_mode):
+        if "module" in config:
+            return keras.saving.deserialize_keras_object(config, safe_mode=safe_mode)
+        if package == "tf_keras":
             return keras.models.model_from_json(json.dumps(config))
+        legacy = import_module("keras.src.legacy.saving.legacy_h5_format")
+        with legacy.saving_options.keras_option_scope(use_legacy_config=True):
+            return legacy.saving_utils.model_from_config(legacy.json_utils.decode(json.dumps(config)))
+
+
+def _for_inference(entry: Any, package: str) -> Any:
+    """A copy without what only training needs, whose classes Keras has often renamed, and with today's modules."""
+    if isinstance(entry, list):
+        return [_for_inference(item, package) for item in entry]
+    if not isinstance(entry, dict):
+        return entry
+    kept = {
+        key: _for_inference(value, package)
+        for key, value in entry.items()
+        if not (key.endswith(_FOR_TRAINING) and isinstance(value, dict))
+    }
+    if package == "tf_keras" and (moved := _MOVED_MODULE.fullmatch(str(kept.get("module")))):
+        kept["module"] = f"keras.src.{moved[1]}"
+    return kept
 
 
 @contextmanager
@@ -118,7 +143,7 @@ def _cause(error: Exception, config: Config, version: str) -> str:
         )
     if version[:2] in ("0.", "1."):
         return (
-            f"Keras {version} wrote it, whose layers and settings have since been renamed ({gist(error)[:-1]}).\n"
+            f"Keras {version} wrote it, whose layers and settings have since been renamed.\n"
             "Pass --tf-model SPEC with code that builds the model in today's Keras, or load it in Keras 2.2 and "
             "save it again."
         )
@@ -135,8 +160,9 @@ def _is_about_bytecode(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def named_as(path: Path, suffix: str) -> Iterator[str]:
+def named_as(checkpoint: Checkpoint) -> Iterator[str]:
     """Keras tells formats by the file's name, where we go by its content."""
+    path, suffix = checkpoint.local, SUFFIXES[checkpoint.kind]
     if path.is_dir() or "".join(path.suffixes[-2:]) == suffix:
         yield str(path)
         return

@@ -9,7 +9,7 @@ from tf2torch.errors import Tf2TorchError
 from tf2torch.text import count, some
 from tf2torch.tracing.tensorflow.by_value import Live, has_value, link_by_value
 from tf2torch.tracing.tensorflow.cudnn import link_converted
-from tf2torch.tracing.tensorflow.keras_files import named_as
+from tf2torch.tracing.tensorflow.keras_files import SUFFIXES, named_as
 from tf2torch.tracing.tensorflow.program import Program, Variable
 from tf2torch.tracing.tensorflow.running import gist
 from tf2torch.tracing.tensorflow.startup import tensorflow
@@ -17,7 +17,6 @@ from tf2torch.tracing.tensorflow.theano import convolve_as_theano
 
 STATE_NOTE = "The states of its stateful recurrent layers started as zeros."
 _MAX_ROOT_DEPTH = 3
-_KERAS_SUFFIXES = {"Keras archive": ".keras", "Keras HDF5": ".h5", "Keras weights": ".weights.h5"}
 
 
 def is_keras(value: Any) -> bool:
@@ -50,7 +49,7 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
     walked = _link_by_structure(stored, model, wanted)
     links, notes = link_by_value(stored, wanted, walked)
     converted = link_converted(stored, wanted, links)
-    if _unlinked_floats(wanted, links) and stored.kind in _KERAS_SUFFIXES and hasattr(model, "load_weights"):
+    if _unlinked_floats(wanted, links) and stored.kind in SUFFIXES and hasattr(model, "load_weights"):
         with _weights_loaded(model, stored):
             links, notes = link_by_value(stored, wanted, {})
             converted = link_converted(stored, wanted, links)
@@ -150,7 +149,7 @@ def _weights_loaded(model: Any, checkpoint: Checkpoint) -> Iterator[None]:
     snapshot = [variable.numpy() for variable in variables]
     try:
         try:
-            with named_as(checkpoint.local, _KERAS_SUFFIXES[checkpoint.kind]) as path:
+            with named_as(checkpoint) as path:
                 model.load_weights(path)
         except Exception as error:
             raise Tf2TorchError(

@@ -82,7 +82,7 @@ def _check_keras(config: Config, label: object, choices: Choices) -> None:
 
 def _from_json(checkpoint: Checkpoint, config: Config, file: object, choices: Choices) -> Callable[[], Model]:
     _check_keras(config, file, choices)
-    return lambda: live.open_live(checkpoint, keras_files.rebuild(config, file), trusted=False)
+    return lambda: live.open_live(checkpoint, keras_files.rebuild(checkpoint, config, file), trusted=False)
 
 
 def _from_json_beside(checkpoint: Checkpoint, config: Config, choices: Choices) -> Callable[[], Model]:
