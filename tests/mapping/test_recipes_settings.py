@@ -37,16 +37,15 @@ def test_rms_scaling_is_noted_with_its_formula(tmp_path, form):
         ("SimpleRNN", {"units": 2, "activation": "relu"}, "rnn", nn.RNN(3, 2), 'nonlinearity="relu"'),
         ("Conv1DTranspose", {"filters": 3, "kernel_size": 2}, "conv", nn.Conv1d(3, 3, 2), "`layer: conv_transpose`"),
         ("LayerNormalization", {}, "layer_norm", nn.LayerNorm(3), ""),
-        ("LayerNormalization", {"axis": -2}, "layer_norm", nn.LayerNorm(4), "works on the axes [-2]"),
+        ("LayerNormalization", {"axis": [1, 3]}, "layer_norm", nn.LayerNorm((4, 3)), "works on the axes [1, 3]"),
         ("RMSNormalization", {}, "layer_norm", nn.LayerNorm(3), "needs nn.RMSNorm"),
     ],
 )
 def test_what_a_stock_module_would_compute_otherwise_is_noted(tmp_path, kind, options, recipe, module, note):
     import keras
 
-    _, source = save_model(
-        tmp_path, keras, [getattr(keras.layers, kind)(**options, name="it")], normal(2, 4, 3), "keras"
-    )
+    x = normal(2, 4, 2, 3) if "axis" in options else normal(2, 4, 3)
+    _, source = save_model(tmp_path, keras, [getattr(keras.layers, kind)(**options, name="it")], x, "keras")
     said = notes(source, recipe, module)
     assert note in said if note else "nn." not in said
 

@@ -8,8 +8,6 @@ import numpy as np
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.text import natural_key, some
 
-_LAYER_AND_WEIGHT = 2  # segments of a name
-
 
 class Live(NamedTuple):
     variable: Any
@@ -70,11 +68,10 @@ def link_by_value(
             link(name, min(tied, key=lambda tensor: natural_key(tensor.path)))
             by_order += [links[name].path] * (len(tied) > 1)
     # Keras rebuilds a layer that nested models share once for each of them.
+    twins = {(wanted[name].label, values[name]): links[name] for name in values if name in links}
     for name in values:
-        if name not in links:
-            equal = (t for t in stored.get(values[name], []) if likeness(name, t)[1] >= _LAYER_AND_WEIGHT)
-            if twin := next(equal, None):
-                link(name, twin)
+        if name not in links and (twin := twins.get((wanted[name].label, values[name]))):
+            link(name, twin)
     note = f"Several stored tensors are equal, and no name tells them apart. Linked by their order: {some(by_order)}."
     return links, [note] if by_order else []
 
