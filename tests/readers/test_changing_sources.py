@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 import tf2torch
 from tests.support import save_named
 from tf2torch.engine import run
+from tf2torch.readers import wire
 from tf2torch.readers.finding import archives, formats
 from tf2torch.writers.laid_out_file import LaidOutFile
 
@@ -157,6 +158,18 @@ def test_change_during_a_migration_leaves_no_file(versions, tmp_path, monkeypatc
     with pytest.raises(tf2torch.SourceError, match="has changed"):
         tf2torch.migrate(source, mapping=tmp_path / "m.yaml", output=tmp_path / "out.safetensors")
     assert sorted(os.listdir(tmp_path)) == ["m.yaml", "new", "old"]
+
+
+def test_large_file_reads_as_its_bytes_until_it_is_cut(tmp_path, rng):
+    path, data = tmp_path / "large", rng.bytes(100_000)
+    path.write_bytes(data)
+    os.truncate(path, 1 << 30)
+    file = wire.map_file(path).data
+    for start, length in zip(rng.integers(50_000, size=300).tolist(), rng.geometric(2e-4, 300).tolist(), strict=True):
+        assert (file[start], file[start : start + length - 1]) == (data[start], data[start : start + length - 1])
+    os.truncate(path, 0)
+    with pytest.raises(tf2torch.SourceError, match="cut off"):
+        file[1 << 29]
 
 
 def test_change_while_unpacking(versions, monkeypatch):

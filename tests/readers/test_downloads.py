@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 import tf2torch
 from tests.support import assert_same_bits, flip_bit, random_tensors, save_named
-from tf2torch.readers.finding import remote
+from tf2torch.readers.finding import archives, remote
 
 
 @pytest.fixture
@@ -213,6 +213,16 @@ def test_archive_cannot_reach_outside(site, tmp_path, kind):
     with pytest.raises(tf2torch.SourceError, match="does not stay inside"):
         tf2torch.read(path)
     assert not outside.exists()
+
+
+@pytest.mark.parametrize("name", ["run.tar.gz", "run.zip"])
+def test_too_many_members_are_refused_before_they_are_written(site, monkeypatch, name):
+    monkeypatch.setattr(archives, "_MANY_MEMBERS", 1)
+    assert_opens(site[0] / name, site[1])
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 4)
+    monkeypatch.delattr(archives._Unpacker, "_write")
+    with pytest.raises(tf2torch.SourceError, match="more than 4 members"):
+        tf2torch.read(site[0] / name)
 
 
 def test_claimed_size_is_refused_before_unpacking(tmp_path):

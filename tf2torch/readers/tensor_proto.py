@@ -103,6 +103,7 @@ def decode(proto: Span, shape: Shape, dtype: DType, *, repeat: bool = True) -> A
     size = prod(shape)
     try:
         if raw := _raw_values(proto, shape, dtype):
+            assert isinstance(raw.data, bytes)  # what lies in a file is read through its storage
             return np.frombuffer(raw.data, "u1", raw.size, raw.start).view(dtype.numpy).reshape(shape)
         values = _listed_values(proto, dtype, size)
         if len(values) > size or (len(values) < size and not repeat):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from tf2torch.errors import SourceError
-from tf2torch.readers.storage import opened
+from tf2torch.readers.storage import opened, read_exactly
 
 VARINT, DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+_READ_WHOLE = 32 << 20
+_BLOCK, _KEPT_BLOCKS = 16 << 10, 256
 
 
 class CutOffError(SourceError):
@@ -19,10 +21,43 @@ class CutOffError(SourceError):
         super().__init__("it is cut off (truncated), or a length in it is wrong")
 
 
+class FileBytes:
+    """A large file's bytes, read as they are asked for. With mmap, cutting the file would kill the process."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._size = size
+        read = self._read = partial(_read_range, path)
+        self._block = lru_cache(_KEPT_BLOCKS)(lambda number: read(number * _BLOCK, min((number + 1) * _BLOCK, size)))
+
+    def __len__(self) -> int:
+        return self._size
+
+    @overload
+    def __getitem__(self, at: int) -> int: ...
+    @overload
+    def __getitem__(self, at: slice) -> bytes: ...
+    def __getitem__(self, at: int | slice) -> int | bytes:
+        if isinstance(at, int):
+            return self._block(at // _BLOCK)[at % _BLOCK]
+        start, end, _ = at.indices(self._size)
+        number, offset = divmod(start, _BLOCK)
+        if end <= start:
+            return b""
+        if offset + end - start > _BLOCK:
+            return self._read(start, end)
+        return self._block(number)[offset : offset + end - start]
+
+
+def _read_range(path: Path, start: int, end: int) -> bytes:
+    with opened(path) as file:
+        read_exactly(file, start, data := memoryview(bytearray(end - start)))
+    return bytes(data)
+
+
 class Span(NamedTuple):
     """Part of a file, or of bytes in memory where `path` is None."""
 
-    data: bytes | mmap.mmap
+    data: bytes | FileBytes
     start: int
     end: int
     path: Path | None = None
@@ -75,15 +110,16 @@ def in_memory(data: bytes) -> Span:
 
 def map_file(path: Path) -> Span:
     with opened(path) as file:
-        if not file.seek(0, 2):
-            raise SourceError(f"{path} is empty: its download or copy was cut off. Fetch it again.")
-        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return Span(pages, 0, len(pages), path.absolute())
+        size = file.seek(0, 2)
+    if not size:
+        raise SourceError(f"{path} is empty: its download or copy was cut off. Fetch it again.")
+    data = _read_range(path, 0, size) if size <= _READ_WHOLE else FileBytes(path.absolute(), size)
+    return Span(data, 0, size, path.absolute())
 
 
-def varint(data: bytes | mmap.mmap, at: int, end: int) -> tuple[int, int]:
-    if at < end and data[at] < 0x80:
-        return data[at], at + 1
+def varint(data: bytes | FileBytes, at: int, end: int) -> tuple[int, int]:
+    if at < end and (first := data[at]) < 0x80:
+        return first, at + 1
     value = 0
     for shift in range(0, 70, 7):
         if at >= end:

@@ -13,6 +13,7 @@ import stat
 import tarfile
 import zlib
 from contextvars import ContextVar
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,7 @@ from tf2torch.readers.zips import ZIP_FAULTS, open_zip
 MAX_MEMBERS = 100_000
 MAX_NESTING = 3
 _MAX_FOLDER_DEPTH = 64
+_MANY_MEMBERS = 1000
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
 
 _outer_sizes: ContextVar[tuple[int, ...]] = ContextVar("outer_sizes", default=())
@@ -55,7 +57,7 @@ class _Unpacker:
 
     def __init__(self, path: Path, folder: Path, packed: int) -> None:
         self._path, self._folder, self._packed = path, folder, packed
-        self._claimed = self._members = 0
+        self._claimed = 0
         self._links: list[tuple[Path, Path]] = []
 
     def run(self) -> None:
@@ -85,6 +87,7 @@ class _Unpacker:
     def _unzip(self) -> None:
         with open_zip(self._path) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
+            self._check_count(len(members))
             places = [self._admit(member.filename, member.file_size) for member in members]
             for member, place in zip(members, places, strict=True):
                 with archive.open(member) as content:
@@ -97,14 +100,15 @@ class _Unpacker:
         with decompress(self._path, "rb") as raw:
             is_tar = raw.read(262)[257:] == b"ustar"
             raw.seek(0)
-            stream = io.BufferedReader(_Metered(raw, self._path, self._packed), 1 << 20)
+            stream = self._metered(raw)
             if not is_tar:
                 self._write(stream, self._admit(self._path.stem.lstrip(".") or "content", 0))
                 return
-            with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=_StrictHeader) as archive:
-                for member in archive:
+            with _open_tar(stream) as archive:
+                for number, member in enumerate(archive):
+                    if number == _MANY_MEMBERS:
+                        self._count_headers(decompress)
                     if member.isdir():
-                        self._count()
                         continue
                     place = self._admit(member.name, member.size)
                     if member.issym() or member.islnk():
@@ -121,13 +125,19 @@ class _Unpacker:
             if block[257:262] == b"ustar":
                 raise tarfile.ReadError("members follow its end marker")
 
-    def _count(self) -> None:
-        self._members += 1
-        if self._members > MAX_MEMBERS:
+    def _count_headers(self, decompress: Any) -> None:
+        """A second pass over a tar is far quicker than writing a great many files and then refusing them."""
+        with decompress(self._path, "rb") as raw, _open_tar(self._metered(raw)) as archive:
+            self._check_count(sum(1 for _ in islice(archive, MAX_MEMBERS + 1)))
+
+    def _metered(self, raw: Any) -> IO[bytes]:
+        return io.BufferedReader(_Metered(raw, self._path, self._packed), 1 << 20)
+
+    def _check_count(self, members: int) -> None:
+        if members > MAX_MEMBERS:
             raise SourceError(f"{self._path} has more than {MAX_MEMBERS:,} members. Unpack it yourself.")
 
     def _admit(self, name: str, size: int) -> Path:
-        self._count()
         self._claimed += max(size, 0)
         check_expansion(str(self._path), self._packed, self._claimed)
         place = inside(self._folder, name.replace("\\", "/"))
@@ -147,6 +157,10 @@ class _Unpacker:
                 shutil.copyfileobj(content, file, 1 << 20)
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
             raise SourceError(f"{self._path} is corrupt: {place} is both a file and a folder.") from None
+
+
+def _open_tar(stream: IO[bytes]) -> tarfile.TarFile:
+    return tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=_StrictHeader)
 
 
 class _StrictHeader(tarfile.TarInfo):
