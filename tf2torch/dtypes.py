@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from tf2torch.errors import Tf2TorchError
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -71,6 +73,8 @@ def _numpy_dtype(dtype: DType) -> np.dtype[Any]:
     except TypeError:
         import ml_dtypes  # takes a second, so only for the types that NumPy lacks
 
+        if not hasattr(ml_dtypes, dtype.name):  # TensorFlow before 2.18.1 holds it at an older release
+            raise Tf2TorchError(f"{dtype} needs a newer ml_dtypes. Run: pip install --upgrade ml_dtypes") from None
         found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.name))
         return found
 
