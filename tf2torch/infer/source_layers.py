@@ -38,6 +38,10 @@ def source_layers(checkpoint: Checkpoint) -> list[SourceLayer]:
 def _spelling(checkpoint: Checkpoint, tensor: Tensor, has_one_root: bool) -> str:
     """The variable's name where the path only gives a position, which shifts when a layer is added."""
     route, name = checkpoint.split(tensor.path), checkpoint.split(tensor.name)
+    if route[-2:-1] == ["vars"]:  # a Keras layer of unknown class, whose shapes may show what each variable is
+        for alias in tensor.aliases:
+            if checkpoint.split(alias)[:-1] == route[:-2] and checkpoint.find(alias) is tensor:
+                return alias
     if route[-1].isdigit() and (node := next(checkpoint.namespaces()).find(route)):
         route = list(node.route())  # through the layer that holds it, where the key only lists it
     scopes = [segment for segment in route[:-1] if segment not in _INNER]

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tf2torch.errors import SourceError
+
 _MODELS = ("Sequential", "Functional", "Model")
 _WRAPPED = ("layer", "backward_layer", "cell")
 _MAX_DEPTH = 100
@@ -17,8 +19,9 @@ class LayerConfig:
     name: str
     built_in: bool
     options: dict[str, Any]
+    has_module: bool = False  # without one, somebody's own class may pass for a built-in
     is_model: bool = False
-    repeated: bool = False  # a namesake comes earlier, so the two may be one shared layer
+    repeated: bool = False  # the same layer comes earlier, and not just a namesake
     members: list[LayerConfig] = field(default_factory=list)  # a model's layers, or stacked cells
     wrapped: dict[str, LayerConfig] = field(default_factory=dict)
 
@@ -39,13 +42,18 @@ def parse_config(entry: object) -> LayerConfig | None:
 def _parse(entry: dict[str, Any], seen: set[tuple[str, str]], depth: int) -> LayerConfig | None:
     class_name, stored = entry.get("class_name"), entry.get("config")
     package, *modules = str(entry.get("module", "keras")).split(".")
-    if not isinstance(class_name, str) or depth > _MAX_DEPTH or "ops" in modules:  # an operation is no layer
+    if not isinstance(class_name, str) or (package == "keras" and "ops" in modules):  # an operation is no layer
         return None
+    if depth > _MAX_DEPTH:
+        raise SourceError(f"The model's config nests its layers more than {_MAX_DEPTH} deep, which is refused.")
+    registered_in, _, class_name = class_name.rpartition(">")
     options = as_dict({"layers": stored} if isinstance(stored, list) else stored)  # an early Sequential is a list
     name = next((name for name in (entry.get("name"), options.get("name")) if isinstance(name, str)), "")
-    layer = LayerConfig(snake_case(class_name), name, package in ("keras", "tf_keras"), options)
+    layer = LayerConfig(snake_case(class_name), name, package in ("keras", "tf_keras") and not registered_in, options)
+    layer.has_module = "module" in entry
     layer.is_model = class_name in _MODELS or "input_layers" in options
-    layer.repeated = (class_name, name) in seen
+    # A config without modules is of the older kind, which may not mark shared layers.
+    layer.repeated = (class_name, name) in seen and ("shared_object_id" in entry or not layer.has_module)
     seen.add((class_name, name))
     members = options.get("layers" if layer.is_model else "cells")
     if isinstance(members, list):

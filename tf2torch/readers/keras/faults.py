@@ -8,9 +8,8 @@ from typing import Any
 from zipfile import BadZipFile
 
 from tf2torch.errors import SourceError
+from tf2torch.readers.manifests import check_json_size as check_json_size
 from tf2torch.text import printable
-
-MAX_JSON_BYTES = 256 << 20
 
 # h5py maps the C library's error classes to all of these.
 _PROVOKED = (
@@ -39,11 +38,6 @@ def reading(label: object) -> Iterator[None]:
         if "truncated file" in str(error):
             raise cut_off(label) from None
         raise corrupt(label, str(error) or type(error).__name__) from None
-
-
-def check_json_size(label: object, size: int) -> None:
-    if size > MAX_JSON_BYTES:
-        raise corrupt(label, f"it claims {size:,} bytes, far more than a model's description takes")
 
 
 def parse_object(label: object, text: str | bytes) -> dict[str, Any]:

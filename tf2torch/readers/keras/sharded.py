@@ -10,9 +10,10 @@ from tf2torch.errors import SourceError
 from tf2torch.readers.guards import inside
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.keras.config import as_dict
-from tf2torch.readers.keras.faults import check_json_size, corrupt, parse_object, reading
+from tf2torch.readers.keras.faults import corrupt, parse_object, reading
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
 from tf2torch.readers.keras.positional import name_tensors
+from tf2torch.readers.manifests import check_json_size
 
 _NUMBERED = re.compile(r"(.*)_([0-9]{5})\.weights\.h5")
 _FIX = "Copy every shard next to the .weights.json file."

@@ -2,11 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
 from typing import Any
 
+from tf2torch.boxes import Shape, leading_tile
 from tf2torch.checkpoint import Tensor
+from tf2torch.errors import SourceError
 
-NOT_TRAINED = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count", "vector_u"})
+RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
+NOT_TRAINED = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count", "vector_u", *RENORM})
 
 # Each class's variables in stored order. `NAME?OPTION` is there only if the option is set.
 _BIAS = "bias?use_bias"
@@ -18,7 +24,12 @@ _VARIABLES: dict[str, tuple[str, ...]] = {
     r"(simple_rnn|gru|lstm|conv_lstm)_cell|cu_dnn(gru|lstm)": ("kernel", "recurrent_kernel", _BIAS),
     r"embedding": ("embeddings",),
     r"reversible_embedding": ("embeddings", "reverse_embeddings?untied"),
-    r"(sync_)?batch_normalization": (*_AFFINE, "moving_mean", "moving_variance"),
+    r"(sync_)?batch_normalization": (
+        *_AFFINE,
+        "moving_mean",
+        "moving_variance",
+        *(f"{name}?renorm" for name in RENORM),
+    ),
     r"(layer|group)_normalization": _AFFINE,
     r"rms_normalization": ("scale",),
     r"normalization": ("mean", "variance", "count"),
@@ -28,6 +39,7 @@ _VARIABLES: dict[str, tuple[str, ...]] = {
     r"additive_attention": ("scale",),
     r"random_fourier_features": ("kernel_scale", "unscaled_kernel", "bias"),
 }
+_GATES = {"simple_rnn_cell": 1, "gru_cell": 3, "lstm_cell": 4, "conv_lstm_cell": 4, "cu_dnngru": 3, "cu_dnnlstm": 4}
 _FLOAT8_STATE = (
     "inputs_scale", "inputs_amax_history", "kernel_scale", "kernel_amax_history", "outputs_grad_scale",
     "outputs_grad_amax_history",
@@ -51,15 +63,33 @@ def weight_names(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor
         return None  # somebody's own class under a built-in's name, in a config that gives no module
     if kind in ("dense", "einsum_dense", "embedding") and (quantized := _quantized(kind, options, tensors)):
         return quantized
-    settings = _settings(options)
-    readings: list[list[str]] = [[]]
-    for variable in variables:
-        name, _, option = variable.partition("?")
-        present = settings.get(option) if option else True
-        with_it = [[*reading, name] for reading in readings]
-        readings = with_it if present is True else readings if present is False else readings + with_it
+    if not fits_config(kind, options, tensors):
+        return None
+    settings = {"": True, "renorm": len(tensors) == len(variables)} | _settings(options)
+    conditions = dict(variable.partition("?")[::2] for variable in variables)
+    choices = [
+        [(name,)] if settings.get(option) is True else [()] if settings.get(option) is False else [(name,), ()]
+        for name, option in conditions.items()
+    ]
+    readings = ([name for choice in chosen for name in choice] for chosen in product(*choices))
     fitting = [names for names in readings if len(names) == len(tensors) and _fits(kind, names, tensors)]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def fits_config(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor]) -> bool:
+    """False if the first variable does not have the sizes that the config gives. Quantised ones may be packed."""
+    if not tensors or len(tensors[0].shape) < 2 or any(tensor.dtype.kind != "float" for tensor in tensors):
+        return True
+    shape, sizes = tensors[0].shape, {}
+    if kind == "dense":
+        sizes = {"units": shape[-1]}
+    elif kind == "embedding":
+        sizes = {"output_dim": shape[-1]}
+    elif kind in _GATES:
+        sizes = {"units": shape[-1] // _GATES[kind]}
+    elif re.fullmatch(r"conv[123]d(_transpose)?", kind):
+        sizes = {"filters": shape[-2 if kind.endswith("transpose") else -1]}
+    return all(options[name] == size for name, size in sizes.items() if isinstance(options.get(name), int))
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,18 +102,37 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fits(kind: str, names: list[str], tensors: Sequence[Tensor]) -> bool:
-    if any(tensor.dtype.kind != "float" for name, tensor in zip(names, tensors, strict=True) if name != "count"):
+    if any((tensor.dtype.kind == "float") == (name == "count") for name, tensor in zip(names, tensors, strict=True)):
         return False
     shapes = {name: tensor.shape for name, tensor in zip(names, tensors, strict=True)}
+    first, bias = tensors[0].shape, shapes.get("bias")
+    if kind == "einsum_dense":
+        return True
     if any(len(shape) < 2 for name, shape in shapes.items() if name.endswith(("kernel", "embeddings"))):
-        return kind == "einsum_dense"
+        return False
+    if kind == "normalization":
+        return first == shapes["variance"] and not shapes["count"]
     if kind.endswith("_normalization") and kind != "spectral_normalization":
         return len(set(shapes.values())) == 1
-    if "recurrent_kernel" in shapes:
-        return shapes["recurrent_kernel"][-1] == shapes["kernel"][-1]
-    if "bias" in shapes and re.fullmatch(r"dense|conv[123]d(_transpose)?", kind):
-        return shapes["bias"] == (shapes["kernel"][-2 if kind.endswith("transpose") else -1],)
+    if kind.endswith("attention"):
+        return all(len(shape) <= (kind == "additive_attention") for shape in shapes.values())
+    if kind in _GATES:
+        *_, units, width = shapes["recurrent_kernel"]
+        return width == first[-1] == _GATES[kind] * units
+    if kind.endswith("embedding"):
+        return len(first) == 2 and shapes.get("reverse_embeddings", first[::-1]) == first[::-1]
+    if "pointwise_kernel" in shapes:
+        return _is_separable(first, shapes["pointwise_kernel"], bias)
+    if "depthwise_kernel" in shapes:
+        return bias in (None, (prod(first[-2:]),))
+    if re.fullmatch(r"dense|conv[123]d(_transpose)?", kind):
+        return bias in (None, (first[-2 if kind.endswith("transpose") else -1],))
     return True
+
+
+def _is_separable(depthwise: Shape, pointwise: Shape, bias: Shape | None = None) -> bool:
+    inputs = (*[1] * (len(depthwise) - 2), prod(depthwise[-2:]))
+    return len(depthwise) > 2 and pointwise[:-1] == inputs and bias in (None, pointwise[-1:])
 
 
 def _quantized(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor]) -> list[str] | None:
@@ -101,10 +150,44 @@ def _quantized(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor])
 def names_by_shape(tensors: Sequence[Tensor]) -> list[tuple[str, ...]]:
     """Aliases for a layer of unknown class, only where no two of its variables could be swapped."""
     shapes = [tensor.shape for tensor in tensors]
-    if len(shapes[0]) < 2 or any(tensor.dtype.kind != "float" for tensor in tensors):
+    if not shapes or len(shapes[0]) < 2 or any(tensor.dtype.kind != "float" for tensor in tensors):
         return []
     if len(shapes) == 1:
         return [("kernel", "embeddings")]
-    if len(shapes) == 2 and len(shapes[1]) == 1 and shapes[1][0] in shapes[0][-2:]:
+    kernel, second = shapes[:2]
+    outputs = [kernel[-1:], kernel[-2:-1], *([kernel[-2:], (prod(kernel[-2:]),)] if len(kernel) > 2 else [])]
+    if len(shapes) == 2 and second in outputs:
         return [("kernel",), ("bias",)]
+    if len(shapes) <= 3 and kernel != second and _is_separable(*shapes):
+        return [(name,) for name in ("depthwise_kernel", "pointwise_kernel", "bias")[: len(shapes)]]
     return []
+
+
+def could_be_swapped(tensors: Sequence[Tensor]) -> bool:
+    """Whether only their order tells two of the variables apart."""
+    return len({tensor.shape for tensor in tensors}) < len(tensors)
+
+
+def looks_swapped(named: Mapping[str, Tensor]) -> bool:
+    """Whether a normalisation's values plainly belong under each other's names.
+
+    A scale starts at 1 and an offset at 0, and a variance is never negative.
+    """
+    for positive, signed in (("gamma", "beta"), ("moving_variance", "moving_mean")):
+        if positive in named and signed in named:
+            first, second = _peek(named[positive]), _peek(named[signed])
+            if len(first) >= 12 and min(second) > 0 and 4 * sum(value < 0 for value in first) >= len(first):
+                return True
+            if positive == "gamma" and len(first) >= 3 and max(map(abs, first)) < 0.4 and min(second) > 0.6:
+                return True
+    return False
+
+
+def _peek(tensor: Tensor) -> list[float]:
+    """The first values, without a zip's checksum, which would read the whole file. Later reads report damage."""
+    unchecked = replace(tensor, storage=getattr(tensor.storage, "inner", tensor.storage))
+    try:
+        values = unchecked.read(tuple((0, size) for size in leading_tile(tensor.shape, 256))) if tensor.size else None
+    except SourceError:
+        values = None
+    return [0.0] if values is None else [float(value) for value in values.flat]
