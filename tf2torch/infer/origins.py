@@ -9,6 +9,7 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.infer.parts import Origin, total_size
 from tf2torch.infer.source_layers import SourceLayer, source_layers
+from tf2torch.infer.stated_layers import as_stated
 from tf2torch.mapping import recipes
 from tf2torch.mapping.recipes.attention import PROJECTIONS
 from tf2torch.mapping.recipes.layer import BIAS, KERNEL
@@ -30,7 +31,7 @@ def find_origins(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool])
         for origin in found:
             _measure(origin, is_depthwise)
         origins += found
-    return origins
+    return as_stated(checkpoint, origins)
 
 
 def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | recipes.Supplied]:
