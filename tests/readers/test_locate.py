@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf2torch
 from tests.support import save_named
@@ -72,7 +73,10 @@ def test_tfjs_manifest_that_is_a_list(tmp_path, rng, keys):
     (tmp_path / "weights_manifest.json").write_text(json.dumps([{key: group[key] for key in keys}], indent=1))
     (tmp_path / "labels.json").write_text('[{"paths": ["cat.png"], "label": 1}]')
     values.tofile(tmp_path / "shard1.bin")
-    for name in ("weights_manifest.json", ""):
+    graph = tf.compat.v1.GraphDef(node=[{"name": "layer0/w", "op": "Const"}])
+    graph.node[0].attr["value"].tensor.dtype = tf.float32.as_datatype_enum
+    (tmp_path / "tensorflowjs_model.pb").write_bytes(graph.SerializeToString())
+    for name in ("weights_manifest.json", "", "tensorflowjs_model.pb", "shard1.bin"):
         assert np.concatenate(list(tf2torch.read(tmp_path / name).values())).tolist() == values.tolist()
     save(tmp_path / "below/m", 1)
     assert list(tf2torch.read(tmp_path)) == ["w"]

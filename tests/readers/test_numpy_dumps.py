@@ -90,6 +90,7 @@ def test_nested_values_get_paths_and_the_rest_is_named(tmp_path, rng, protocol):
         "ordered": collections.OrderedDict(w=a),
         "easy": Attributes(w=b),
         b"bytes": a,
+        np.int64(7): c,
         ("fc", 1, "w"): b,
         np.str_("scope/w:0"): c,
         "pairs": [("x", a), ("y", b)],
@@ -101,9 +102,17 @@ def test_nested_values_get_paths_and_the_rest_is_named(tmp_path, rng, protocol):
     checkpoint = tf2torch.read(dump(tmp_path / "any.name", saved, protocol))
     expected = {"grid/0/0": a, "grid/0/1": b, "grid/1/0": c, "ordered/w": a, "easy/w": b, "bytes": a, "fc/1/w": b}
     expected |= {"scope/w": c, "pairs/x": a, "pairs/y": b, "repeated/0/1": a, "repeated/1/1": b, "half": saved["half"]}
-    assert_same_tensors(dict(checkpoint), expected | {"words": np.array(["é".encode(), b"bc"], object)})
+    assert_same_tensors(dict(checkpoint), expected | {"7": c, "words": np.array(["é".encode(), b"bc"], object)})
     assert_same_bits(checkpoint["scope/w:0"], c)
-    assert "Skipped what holds no array: grid/1/1, repeated/0/0, repeated/1/0, config." in checkpoint.notes
+    assert "Skipped what is not a plain NumPy array: grid/1/1, repeated/0/0, repeated/1/0, config." in checkpoint.notes
+
+
+def test_pickled_tensorflow_variables(tmp_path, rng):
+    import tensorflow as tf
+
+    values = random_tensors(rng, {"variable": (2, 3), "tensor": (2,)})
+    saved = {"variable": tf.Variable(values["variable"]), "tensor": tf.constant(values["tensor"])}
+    assert_same_tensors(dict(tf2torch.read(dump(tmp_path / "m.pkl", saved))), values)
 
 
 class Network:

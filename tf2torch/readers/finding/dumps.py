@@ -16,8 +16,8 @@ DUMP_NAME = re.compile(r".+\.(np[yz]|pkl|pickle)", re.IGNORECASE | re.DOTALL)
 _ANY_DEPTH = 200
 
 
-def holds_dumps(folder: Path) -> bool:
-    return any(path.is_file() for path in _walk(folder, MAX_DEPTH))
+def holds_dumps(folder: Path, depth: int = MAX_DEPTH) -> bool:
+    return any(path.is_file() for path in _walk(folder, depth))
 
 
 def dumps_in(folder: Path) -> tuple[list[Path], list[Path]]:

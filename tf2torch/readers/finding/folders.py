@@ -56,6 +56,13 @@ def is_unzipped_keras(folder: Path) -> bool:
     return (folder / "model.weights.h5").is_file() and (folder / "metadata.json").is_file()
 
 
+def weights_of_tfjs_graph(path: Path) -> Path | None:
+    """Early TF.js converters emptied a graph's constants, and listed their values in a file beside it."""
+    if path.name == "tensorflowjs_model.pb" and (manifest := path.with_name("weights_manifest.json")).is_file():
+        return manifest
+    return None
+
+
 def contents(folder: Path) -> list[Found]:
     """What each file here is. A bundle appears once, as its index, even if that is missing."""
     names = sorted((entry.name for entry in os.scandir(folder) if entry.is_file()), key=natural_key)
@@ -67,6 +74,8 @@ def contents(folder: Path) -> list[Found]:
         found.append(Found(formats.SAVED_MODEL, folder))
     for name in names:
         skipped = name.startswith(".") or name in SAVED_MODEL_FILES or BUNDLE_FILE.fullmatch(name)
+        if weights_of_tfjs_graph(folder / name):
+            continue
         if not skipped and not UNRELATED.fullmatch(name) and os.access(folder / name, os.R_OK):
             kind = formats.identify(folder / name)
             is_model = kind.family not in ("numpy", "architecture", "unknown")

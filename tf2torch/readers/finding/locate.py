@@ -45,8 +45,8 @@ def _folder(folder: Path) -> Found:
         return Found(formats.DUMP_FOLDER, folder)
     chosen = _only(found, folder)
     # A torch file beside a dump may well be what an earlier run made of it.
-    if chosen.format.family in ("torch", "archive") and holds_dumps(folder):
-        return chosen.because(", not the NumPy files in the same folder")
+    if chosen.format.family in ("torch", "archive") and holds_dumps(folder, depth=0):
+        return chosen.because(f", not the NumPy files in {folder}")
     return chosen
 
 
@@ -58,6 +58,8 @@ def _file(path: Path) -> Found:
             saves = folders.saves_among(folders.contents(path.parent))
             return saves.get(part[1]) or Found(formats.identify(path), path)
         return Found(formats.BUNDLE, path.with_name(f"{part[1]}.index"))
+    if weights := folders.weights_of_tfjs_graph(path):
+        return Found(formats.TFJS_WEIGHTS, weights, f", since it lists the values of {path.name}")
     kind = formats.identify(path)
     if kind is formats.ARCHITECTURE and path.name == "config.json" and folders.is_unzipped_keras(path.parent):
         return Found(formats.KERAS_ARCHIVE, path.parent)

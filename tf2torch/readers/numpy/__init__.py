@@ -78,7 +78,9 @@ def _checkpoint(location: Path, dump: Dump, files: list[Path], stack: ExitStack)
     if unreadable := [tensor.path for tensor in tensors if tensor.dtype.kind == "opaque"]:
         notes.append(f"Listed, but of a type that cannot be read: {some(unreadable)}.")
     if dump.skipped:
-        notes.append(f"Skipped what holds no array: {some(('/'.join(route) for route in dump.skipped), 20)}.")
+        notes.append(
+            f"Skipped what is not a plain NumPy array: {some(('/'.join(route) for route in dump.skipped), 20)}."
+        )
     if dump.foreign:
         notes.append(f"{location} holds Python objects ({some(dump.foreign)}). No code was run to read their arrays.")
     if dump.has_networks:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tf2torch.checkpoint import Role
 from tf2torch.readers.pickles.arrays import StoredArray, array_of, bytes_of, is_scalar
-from tf2torch.readers.pickles.inert import Call, Key
+from tf2torch.readers.pickles.inert import Call, Key, Name
 from tf2torch.readers.pickles.walk import Item, Route, Walk, is_torch_tensor
 
 _NETWORK_CODE = ("version", "name", "static_kwargs", "build_module_src", "build_func_name")
@@ -40,6 +40,8 @@ class Contents(Walk):
         self._met.add((route, call))
         if array := array_of(call):
             self.visit_array(array, route, role)
+        elif (value := _tensorflow_value(call)) is not None:
+            self.visit(value, route, role)
         elif is_torch_tensor(call):
             self.items.append(Item(route, call, role))
         elif state := _network_state(call):
@@ -56,11 +58,22 @@ class Contents(Walk):
             super().visit_call(call, route, role)
 
 
+def _tensorflow_value(call: Call) -> Any:
+    """The array in a pickled `tf.Variable` or `tf.Tensor`."""
+    match call:
+        case Call("functools.partial", (), (Name(kind), (), {"initial_value": value}, _)):
+            return value if kind.startswith("tensorflow.") else None
+        case Call("tensorflow.python.framework.ops.convert_to_tensor", (value,)):
+            return value
+    return None
+
+
 def _network_state(value: Any) -> dict[Any, Any] | None:
     """StyleGAN and ProGAN pickle a network as its name, its own variables and its named components."""
     match value:
         case Call(arguments=(), state={"name": str(), "variables": list()} as state) if not value.items:
-            return state  # type: ignore[no-any-return, unused-ignore]
+            found: dict[Any, Any] = state
+            return found
     return None
 
 
@@ -90,7 +103,7 @@ def _is_short_number(value: Any) -> bool:
 
 
 def _text(value: Any) -> str | None:
-    """A name may be text, bytes or one of NumPy's strings."""
+    """A name may be text, bytes or one of NumPy's strings or integers."""
     match value:
         case str():
             return value
@@ -102,7 +115,7 @@ def _text(value: Any) -> str | None:
 
 
 def _scalar_text(scalar: StoredArray | None) -> str | None:
-    if scalar is None or scalar.element.dtype.kind != "string":
+    if scalar is None or scalar.element.dtype.kind not in ("string", "int"):
         return None
-    name: bytes = scalar.decode(bytes_of(scalar.data, None)).item()
-    return name.decode("utf-8", "surrogateescape")
+    name = scalar.decode(bytes_of(scalar.data, None)).item()
+    return name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else str(name)

@@ -86,7 +86,7 @@ def _read_member(holder: Zip, member: zipfile.ZipInfo) -> Dump:
 
 def _read_records(region: Region) -> Dump:
     """Saving several times to one open file leaves one record after another. They are numbered."""
-    records = []
+    records: list[Dump] = []
     with reading(region) as (file, end):
         while not records or not _is_at_end(file, end):
             records.append(_read_record(region, file, end))

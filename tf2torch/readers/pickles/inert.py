@@ -153,6 +153,8 @@ def _call(function: Any, arguments: Any) -> Any:
         # This is how protocols 0 and 1 build an object. The last argument is the content of a dict or a list.
         kind, _, content = arguments
         return Call(kind.text, content if isinstance(content, tuple) else (), items=_as_items(content))
+    if isinstance(function, Call) and function.name == "functools.partial":  # its state has the real arguments
+        return Call(function.name, arguments, function.state)
     if name in _DICTS:
         # Python 2 passes the pairs as an argument. They are taken, so that they cannot be used twice.
         pairs = arguments[0] if arguments and isinstance(arguments[0], list) else []
