@@ -78,9 +78,8 @@ def _checkpoint(location: Path, dump: Dump, files: list[Path], stack: ExitStack)
     if unreadable := [tensor.path for tensor in tensors if tensor.dtype.kind == "opaque"]:
         notes.append(f"Listed, but of a type that cannot be read: {some(unreadable)}.")
     if dump.skipped:
-        notes.append(
-            f"Skipped what is not a plain NumPy array: {some(('/'.join(route) for route in dump.skipped), 20)}."
-        )
+        skipped = some(("/".join(route) for route in dump.skipped), limit=20)
+        notes.append(f"Skipped what is not a plain NumPy array: {skipped}.")
     if dump.foreign:
         notes.append(f"{location} holds Python objects ({some(dump.foreign)}). No code was run to read their arrays.")
     if dump.has_networks:

@@ -9,7 +9,10 @@ from tf2torch.readers.pickles.arrays import StoredArray, array_of, bytes_of, is_
 from tf2torch.readers.pickles.inert import Call, Key, Name
 from tf2torch.readers.pickles.walk import Item, Route, Walk, is_torch_tensor
 
-_NETWORK_CODE = ("version", "name", "static_kwargs", "build_module_src", "build_func_name")
+_NETWORK_CODE = (
+    "version", "name", "static_kwargs", "build_module_src", "build_func_name",
+    "input_shapes", "output_shapes", "input_names", "output_names",
+)  # fmt: skip
 
 
 class Contents(Walk):
