@@ -126,3 +126,49 @@ def test_shadows_that_were_never_updated_are_refused(tmp_path):
     prefix = save_named(tmp_path / "m", {"w": np.float32([1]), "w/ExponentialMovingAverage": np.float32([0])})
     with pytest.raises(tf2torch.SourceError, match="never took a step"):
         migrated(prefix, "rules: [{from: w, to: w}]", ema=True)
+
+
+@pytest.mark.parametrize("container", ["h5", "checkpoint", "export"])
+@pytest.mark.parametrize("with_kernel", [True, False])
+def test_a_layers_step_sizes_are_weights(tmp_path, keras, rng, container, with_kernel):
+    class Solver(keras.layers.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight(name="kernel", shape=(3,)) if with_kernel else 1.0
+            self.step = self.add_weight(name="step", shape=(), initializer="ones")
+            self.lr = self.add_weight(name="lr", shape=(1,))
+
+        def call(self, x):
+            return x - self.step * self.lr * x * self.kernel
+
+    start = keras.Input((3,))
+    model = keras.Model(start, Solver()(start))
+    source = tmp_path / "m.h5" if container == "h5" else tmp_path / "m"
+    if container == "checkpoint":
+        save_objects(source, model=model, step=tf.Variable(7.0))
+    else:
+        (model.save if container == "h5" else model.export)(str(source))
+    assert_weights_are_exactly(source, model)
+
+
+def test_a_scalars_name_yields_to_its_slots_its_value_and_its_layer(tmp_path, rng):
+    tensors = random_tensors(rng, dict.fromkeys(["lr", "lr/Adam", "lr/Adam_1", "quantiser/step", "ista/lr"], ()))
+    tensors |= random_tensors(rng, {"ista/kernel": (2, 2)}) | {"global_step": np.float32(3)}
+    checkpoint = tf2torch.read(save_named(tmp_path / "m", tensors))
+    assert paths_with(checkpoint, "weight") == {"lr", "quantiser/step", "ista/lr", "ista/kernel"}
+
+
+def test_a_role_that_only_a_name_shows_gets_a_note(tmp_path, rng):
+    tensors = random_tensors(rng, {"model/fc/kernel": (2, 2), "model/table": (2,), "model/lr": ()})
+    checkpoint = tf2torch.read(save_named(tmp_path / "m", tensors))
+    assert paths_with(checkpoint, "optimizer") == {"model/lr"}
+    assert "Took model/lr for training state" in checkpoint.notes[0]
+
+
+def test_the_averages_of_an_h5_file_get_no_note(tmp_path, keras, rng):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="fc")])
+    model.compile(keras.optimizers.Adam(use_ema=True), "mse", run_eagerly=True)
+    model.train_on_batch(rng.normal(size=(2, 3)), rng.normal(size=(2, 2)))
+    model.save(tmp_path / "m.h5")
+    with tf2torch.read(tmp_path / "m.h5") as checkpoint:
+        assert {checkpoint.tensors[path].owner for path in paths_with(checkpoint, "ema")} == {"fc/kernel", "fc/bias"}
+        assert not checkpoint.notes

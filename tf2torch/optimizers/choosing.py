@@ -56,6 +56,11 @@ def choose_run(
 
 def _candidates(checkpoint: Checkpoint, which: str | None) -> list[StoredOptimizer]:
     found = find_optimizers(checkpoint)
+    if not found and any(t.role == "optimizer" and t.shape for t in checkpoint.tensors.values()):
+        raise SourceError(
+            f"{checkpoint.location} holds an optimizer's slots, but does not say which weight each belongs to. Use "
+            "the .h5 file of `model.save`, or migrate the weights alone and start a fresh optimizer."
+        )
     if not found:
         raise SourceError(
             f"{checkpoint.location} holds no optimizer state. Use a checkpoint that was saved with its optimizer: "

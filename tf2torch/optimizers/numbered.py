@@ -18,6 +18,7 @@ from tf2torch.text import count
 
 _SAMPLE = 4096  # values of each slot
 _CONVINCING = 64  # values without a sign among them
+_ALIKE = 8  # values, which then do not resemble the weights by chance
 _FIX = "Load it in Keras, and save the model and its optimizer with tf.train.Checkpoint, which records the links."
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Adam": ("Adam", {}),
@@ -43,6 +44,11 @@ def linked(stored: StoredOptimizer, kind: str, given: Mapping[str, Any]) -> Stor
         fitting = [] if stored.config else _others_that_fit(stored)
         fix = f"They would fit {' or '.join(fitting)}: build the torch optimizer so." if fitting else _FIX
         raise SourceError(f"{fault} they are not what this {kind} would keep for these weights. {fix}")
+    if not stored.config and _momentum_is_a_copy(readings[0]):
+        raise SourceError(
+            f"{fault} they hold a second copy of the weights, as a schedule-free optimizer keeps, which cannot be "
+            "resumed. Migrate the weights alone, and start a fresh optimizer."
+        )
     slots = {name: {weight.path: slot for weight, slot in pairs.items()} for name, pairs in readings[0].items()}
     slots.pop("average", None)
     return replace(stored, slots=slots, unlinked=[])
@@ -91,6 +97,12 @@ def _is_plausible(slots: Slots, kind: str) -> bool:
         if not fits:
             return False
     return True
+
+
+def _momentum_is_a_copy(slots: Slots) -> bool:
+    pairs = slots.get("momentum") or slots.get("m") or {}
+    values, weights = _sample(list(pairs.values())), _sample(list(pairs))
+    return len(values) >= _ALIKE and bool(np.linalg.norm(values - weights) < 0.5 * np.linalg.norm(weights))
 
 
 def _sample(tensors: Sequence[Tensor]) -> Array:

@@ -35,6 +35,7 @@ _MAY_BE_TRAINED = re.compile(r"_?(steps?|iter|iterations?|lr|learning_rate)(_\d+
 _UNNAMED_SLOT = re.compile(
     rf"training(_\d+)?/{_OPTIMIZER}/(Variable|m|v|vhat|moment|accumulator)(_\d+)*", re.IGNORECASE
 )
+_BIASED = re.compile(r".+/biased(_\d+)?")
 _WEIGHT_NAMES = frozenset(
     {"kernel", "bias", "weights", "weight", "biases", "gamma", "beta", "w", "b", "g", "scale", "offset",
      "embeddings", "moving_mean", "moving_variance", "mask", "alpha", "delta"}
@@ -120,6 +121,8 @@ def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
         found = _OBJECT_SLOT.fullmatch(tensor.path) or _ADAFACTOR_SLOT.fullmatch(tensor.path)
         if found and (found[1] in by_path or found.re is _OBJECT_SLOT):
             mark_slot(tensor, found[1], found[2])
+        elif _BIASED.fullmatch(tensor.path) and f"{_scope(tensor.path)}/local_step" in by_path:
+            tensor.role = "state"  # what a zero-debiased moving average is computed from
         elif extension := _extends(tensor, by_path):
             suspects.append((tensor, *extension))
         elif found := _SHADOW_OF_ABSENT_WEIGHT.fullmatch(tensor.path):

@@ -19,6 +19,7 @@ _LISTS = {
     },
     "SGD": {"momentums": ("m", "momentum")},
 }
+_KERAS3_SLOTS = ("momentum", "velocity", "velocity_hat", "average_gradient", "average")
 _SIGNS = {"_average_gradients": "RMSprop", "_velocities": "Adam", "momentums": "SGD"}
 
 
@@ -72,8 +73,27 @@ def _link_lists(node: Node, stored: StoredOptimizer, by_name: dict[str, list[Ten
             if len(owners) == 1 and owners[0]:
                 mark_slot(slot, owners[0].path, word)
                 stored.add(slot)
-    known = {*stored.scalars.values(), *(slot for slots in stored.slots.values() for slot in slots.values())}
     held = [child.tensor for child in node.children["_variables"].children.values() if child.tensor]
+    if trained is not None:
+        weights = [child.tensor for child in trained.children.values()]
+        _link_in_order(stored, [tensor for tensor in held if not tensor.owner], weights)
+    known = {*stored.scalars.values(), *(slot for slots in stored.slots.values() for slot in slots.values())}
     stored.unlinked += [tensor for tensor in held if tensor not in known and tensor.role != "ema"]
     if held and not stored.kind:
         stored.kind = class_by_name(held[-1].name.split("/")[:1])
+
+
+def _link_in_order(stored: StoredOptimizer, slots: list[Tensor], weights: list[Tensor | None]) -> None:
+    """Keras up to 3.8 records only the list of all slots. Each kind is in the order of the weights."""
+    for word in _KERAS3_SLOTS:
+        alike = [slot for slot in slots if slot.name.endswith(f"_{word}")]
+        pairs = [(slot, weight) for slot, weight in zip(alike, weights, strict=False) if weight]
+        if len(alike) == len(pairs) == len(weights) and all(_is_named_after(*pair, word) for pair in pairs):
+            for slot, weight in pairs:
+                mark_slot(slot, weight.path, word)
+                if slot.role != "ema":
+                    stored.add(slot)
+
+
+def _is_named_after(slot: Tensor, weight: Tensor, word: str) -> bool:
+    return slot.shape == weight.shape and slot.name.endswith(f"{weight.name.replace('/', '_')}_{word}")

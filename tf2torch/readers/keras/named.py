@@ -12,9 +12,10 @@ from tf2torch.readers.keras.early_optimizers import link_early_slots
 from tf2torch.readers.keras.faults import corrupt, parse_object
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.slots import link_named_slots, named_optimizer
+from tf2torch.readers.keras.theano import mark_kernels
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.readers.layer_names import add_wrapper_aliases, plain_names
-from tf2torch.readers.name_roles import role_of_lone_tensor
+from tf2torch.readers.name_roles import role_of_model_variable
 from tf2torch.text import some
 
 _OWN_WEIGHTS = "top_level_model_weights"
@@ -28,9 +29,7 @@ _MODERN_NAMES = {
 }  # fmt: skip
 _KERAS1_NOTE = (
     "This is a Keras 1 file: _W, _b and _running_std are listed as kernel, bias and moving_variance, with their "
-    "values as stored. Convolution kernels may be in Theano's order (out, in, height, width), and flipped if "
-    "Theano trained them. `layer: conv` assumes TensorFlow's order, so check the shapes and handle these with "
-    "`ops` in the mapping."
+    "values as stored."
 )
 
 
@@ -43,16 +42,17 @@ def name_tensors(contents: Contents, group: str) -> tuple[list[Tensor], list[str
     configs = _layer_configs(contents, notes)
     keras1 = (contents.text(group, "keras_version") or contents.text("", "keras_version") or "1").startswith("1")
     weights: list[tuple[str, Tensor]] = []
+    oddities: list[str] = []
     for layer in dict.fromkeys([*(contents.texts(group, "layer_names") or []), _OWN_WEIGHTS]):
         stored = _listed(contents, f"{group}/{layer}".strip("/"), required=layer != _OWN_WEIGHTS)
         names = [_modernise(name, configs.get(layer)) if keras1 else name for name, _ in stored]
-        if names != [name for name, _ in stored] and _KERAS1_NOTE not in notes:
-            notes.append(_KERAS1_NOTE)
+        if names != [name for name, _ in stored]:
+            oddities = [_KERAS1_NOTE]
         paths = names if layer == _OWN_WEIGHTS else _paths(layer, names, configs.get(layer))
         for (name, tensor), path in zip(stored, paths, strict=True):
             tensor.path = tensor.name = path
             tensor.aliases = (name,) if "/" in name and name != path else ()
-            tensor.role = role_of_lone_tensor(tensor)
+            tensor.role = role_of_model_variable(tensor)
         weights += stored
     _keep_paths_apart([tensor for _, tensor in weights])
     notes += _set_aside_shared_copies(weights)
@@ -62,23 +62,53 @@ def name_tensors(contents: Contents, group: str) -> tuple[list[Tensor], list[str
     slots = {_bare(t.key.removeprefix(_OPTIMIZER)): t for t in rest if t.key.startswith(_OPTIMIZER)}
     for name, tensor in slots.items():
         tensor.path, tensor.role = _OPTIMIZER + name, "optimizer"
+    with_copies = [(name, tensor) for name, tensor in weights if tensor.role == "weight" or tensor.owner]
     weights = [(name, tensor) for name, tensor in weights if tensor.role == "weight"]
     link_named_slots(slots, weights)
+    if (theano := _by_theano(contents, group, keras1)) or keras1:
+        oddities += mark_kernels({t: _configs_around(t, configs) for _, t in with_copies}, keras1, theano)
+    if oddities:
+        notes.append(" ".join(oddities))
     add_wrapper_aliases([(tensor.path, tensor) for _, tensor in weights])
-    if strays := [tensor.key for tensor in rest if tensor.role != "optimizer"]:
+    if strays := [tensor.key for tensor in rest if tensor.role not in ("optimizer", "ema")]:
         notes.append(f"No layer lists {some(strays)}. These datasets keep their stored keys.")
     if not listed and not rest:
         raise SourceError(f"{contents.label} holds no weights. Build or train the model before saving it.")
-    return [*listed, *rest], notes, [_optimizer(contents, slots, weights)] if slots else []
+    return [*listed, *rest], notes, [_optimizer(contents, slots, with_copies, configs)] if slots else []
 
 
-def _optimizer(contents: Contents, slots: dict[str, Tensor], weights: list[tuple[str, Tensor]]) -> StoredOptimizer:
+def _by_theano(contents: Contents, group: str, keras1: bool) -> bool:
+    """Keras 1 records no backend, but only TensorFlow ends a variable's name in `:0`."""
+    if backend := contents.text(group, "backend") or contents.text("", "backend"):
+        return backend == "theano"
+    return keras1 and not any(key != _bare(key) for key in contents.tensors)
+
+
+def _optimizer(
+    contents: Contents, slots: dict[str, Tensor], weights: list[tuple[str, Tensor]], configs: dict[str, LayerConfig]
+) -> StoredOptimizer:
     stored = named_optimizer(slots, _optimizer_config(contents))
     if stored.config and not stored.slots and stored.scalars.keys().isdisjoint(("iter", "iteration")):
         listed = [slots.get(_bare(name)) for name in contents.texts(_OPTIMIZER[:-1], "weight_names") or []]
         if set(listed) == set(slots.values()):
-            link_early_slots(stored, list(filter(None, listed)), weights, contents.text("", "keras_version") or "1")
+            frozen = {tensor for _, tensor in weights if _is_frozen(tensor, configs)}
+            version = contents.text("", "keras_version") or "1"
+            link_early_slots(stored, list(filter(None, listed)), weights, frozen, version)
     return stored
+
+
+def _is_frozen(weight: Tensor, configs: dict[str, LayerConfig]) -> bool:
+    return any(config.options.get("trainable") is False for config in _configs_around(weight, configs))
+
+
+def _configs_around(weight: Tensor, configs: dict[str, LayerConfig]) -> list[LayerConfig]:
+    """Those of the models, wrappers and the layer that hold it, from the outside in."""
+    found = []
+    for name in weight.path.split("/")[:-1]:
+        if config := configs.get(name):
+            found += [config, *filter(None, [config.wrapped.get("layer")])]
+            configs = {member.name: member for member in found[-1].members}
+    return found
 
 
 def _optimizer_config(contents: Contents) -> object:
