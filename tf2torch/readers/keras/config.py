@@ -36,10 +36,10 @@ def snake_case(class_name: str) -> str:
 
 
 def parse_config(entry: object) -> LayerConfig | None:
-    return _parse(as_dict(entry), set(), 0)
+    return _parse(as_dict(entry), {}, 0)
 
 
-def _parse(entry: dict[str, Any], seen: set[tuple[str, str]], depth: int) -> LayerConfig | None:
+def _parse(entry: dict[str, Any], seen: dict[tuple[str, str], LayerConfig], depth: int) -> LayerConfig | None:
     class_name, stored = entry.get("class_name"), entry.get("config")
     package, *modules = str(entry.get("module", "keras")).split(".")
     if not isinstance(class_name, str) or (package == "keras" and "ops" in modules):  # an operation is no layer
@@ -52,9 +52,10 @@ def _parse(entry: dict[str, Any], seen: set[tuple[str, str]], depth: int) -> Lay
     layer = LayerConfig(snake_case(class_name), name, package in ("keras", "tf_keras") and not registered_in, options)
     layer.has_module = "module" in entry
     layer.is_model = class_name in _MODELS or "input_layers" in options
-    # A config without modules is of the older kind, which may not mark shared layers.
-    layer.repeated = (class_name, name) in seen and ("shared_object_id" in entry or not layer.has_module)
-    seen.add((class_name, name))
+    # An entry without a module is of the older kind, which may not mark shared layers.
+    if namesake := seen.get((class_name, name)):
+        layer.repeated = "shared_object_id" in entry or not (layer.has_module and namesake.has_module)
+    seen[class_name, name] = layer
     members = options.get("layers" if layer.is_model else "cells")
     if isinstance(members, list):
         layer.members = [found for member in members if (found := _parse(as_dict(member), seen, depth + 1))]
