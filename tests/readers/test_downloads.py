@@ -11,8 +11,10 @@ import zipfile
 
 import aiohttp
 import fsspec
+import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from safetensors.numpy import save_file
 
 import tf2torch
@@ -176,6 +178,29 @@ def test_outputs_hold_no_secret(serve, cli, tmp_path):
     written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*.*"))
     assert b"127.0.0.1" in written
     assert b"SECRET" not in written
+
+
+def test_remote_dumps_count_only_where_there_is_no_model(site, serve):
+    root, values = site
+    (root / "dump/a/b/c/d/e/f").mkdir(parents=True)
+    for name in ("dump/w", "dump/a/b/c/d/e/f/w", "my run/input"):
+        np.save(root / name, values)
+    requested = []
+    address = serve(answer=lambda request: requested.append(request.path))
+    assert_opens(f"{address}/my%20run/", values)
+    assert not any("input" in path for path in requested)
+    with tf2torch.read(f"{address}/dump/") as checkpoint:
+        assert sorted(checkpoint) == ["a/b/c/d/e/f/w", "w"]
+
+
+@pytest.mark.parametrize("listing", [True, False])
+def test_remote_architecture_brings_its_weights(site, serve, listing):
+    model = tf_keras.Sequential([tf_keras.Input((30,)), tf_keras.layers.Dense(20, use_bias=False, name="fc")])
+    model.set_weights([site[1]])
+    model.save_weights(site[0] / "net.h5")
+    (site[0] / "net.json").write_text(model.to_json())
+    with tf2torch.read(f"{serve(listing)}/net.json") as checkpoint:
+        assert_same_bits(checkpoint["fc/kernel"], site[1])
 
 
 def test_error_page(site, serve):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BufferedReader, FileIO
+from io import FileIO
 from math import prod
 from pathlib import Path
 
@@ -35,20 +35,6 @@ def opened(path: Path) -> Iterator[FileIO]:
                 require_unchanged(path, file)
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}.") from None
-
-
-class _BoundedStream(BufferedReader):
-    def __init__(self, path: Path) -> None:
-        self._size = path.stat().st_size
-        super().__init__(FileIO(path))
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        return super().read(size and min(size, self._size))
-
-
-def bounded_stream(path: Path) -> BufferedReader:
-    """Open a file for a parser that trusts the lengths in it. No read allocates more than the file holds."""
-    return _BoundedStream(path)
 
 
 def read_exactly(file: FileIO, offset: int, out: memoryview) -> None:

@@ -12,9 +12,10 @@ from urllib.parse import quote, unquote, urlsplit, urlunsplit
 import fsspec
 
 from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint.view import MAX_PATH_DEPTH
 from tf2torch.errors import SourceError
 from tf2torch.readers import protos, table
-from tf2torch.readers.finding import folders, formats
+from tf2torch.readers.finding import dumps, folders, formats
 from tf2torch.readers.finding.found import Found
 from tf2torch.readers.finding.locate import locate
 from tf2torch.readers.finding.runs import run_of
@@ -38,6 +39,7 @@ _PACKAGES = {
 _WEB_URL = re.compile(r"\w+://([^/?#]*@)?(\[[^]]+\]|[^/?#:@]+)(:\d*)?([/?#]|$)")
 _TORCH_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)(\.index\.json)?")
 _TENSORFLOW_NAME = re.compile(r".*(\.index|\.h5|\.hdf5|\.keras|saved_model\.pb)")
+_HDF5_SUFFIXES = (".h5", ".weights.h5", ".hdf5")
 # A web server need not list a folder, so these are tried by name.
 _USUAL_NAMES = (
     "saved_model.pb", "checkpoint", "model.json", "tf_model.h5", "model.safetensors.index.json",
@@ -117,14 +119,23 @@ class _Remote:
         for name in names:
             last = posixpath.basename(name)
             part = folders.BUNDLE_FILE.fullmatch(last)
-            unrelated = last != "checkpoint" and folders.UNRELATED.fullmatch(last)
+            unrelated = last != "checkpoint" and (folders.UNRELATED.fullmatch(last) or dumps.DUMP_NAME.fullmatch(last))
             if not (unrelated or (part and part[2] != "index") or (has_tensorflow and _TORCH_NAME.fullmatch(last))):
                 self._fetch(name)
         if not names:
             if not any(self._try(posixpath.join(self._name, name)) for name in _USUAL_NAMES):
                 raise self._denial or SourceError(f"Found nothing at {local}. Check the URL, or name the file itself.")
             self._fetch_latest(self._name)
+        elif not (local.is_dir() and folders.models_in(local)):
+            self._fetch_dumps()
         return str(local)
+
+    def _fetch_dumps(self) -> None:
+        """Inputs look like dumps, so these count only where there is no model. Each scope may be a folder."""
+        for name in self._list(self._name, depth=MAX_PATH_DEPTH):
+            last = posixpath.basename(name)
+            if dumps.DUMP_NAME.fullmatch(last) or not folders.UNRELATED.fullmatch(last):
+                self._fetch_path(inside(self._folder, name))
 
     def _fetch_latest(self, within: str) -> None:
         latest = read_state_file(self._folder / within).latest
@@ -140,6 +151,12 @@ class _Remote:
         elif found.format in formats.MANIFESTS:
             for name in shard_names(found.path):
                 self._fetch_path(inside(here, name))
+        elif found.format is formats.ARCHITECTURE:  # its weights lie beside it
+            listed = [name for name in self._list("", depth=0) if name.endswith(_HDF5_SUFFIXES)]
+            for name in listed:
+                self._fetch(name)
+            if not listed:
+                any(self._try(found.path.stem + suffix) for suffix in _HDF5_SUFFIXES)
         elif found.format is formats.V1_CHECKPOINT and folders.V1_SHARD.search(found.path.name):
             self._fetch_numbered(folders.V1_SHARD.sub("", str(found.path)), int(found.path.name[-5:]))
 
