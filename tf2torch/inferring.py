@@ -24,7 +24,7 @@ from tf2torch.torch_side.spec import build_model
 from tf2torch.torch_side.state import describe
 from tf2torch.tracing.trace import NothingToRun, Trace
 from tf2torch.verifying import copy_of, given_options, recorded, verify_model
-from tf2torch.writers.atomic import atomic_file, check_destination
+from tf2torch.writers.changes import Changes, files_named
 from tf2torch.writers.output import TORCH_SUFFIXES
 
 if TYPE_CHECKING:
@@ -98,9 +98,11 @@ def infer_for(
     with ExitStack() as stack:
         checkpoint = stack.enter_context(opened(source))
         port = None if like is None else stack.enter_context(opened(like))
-        if path:
-            given = [Path(os.path.expanduser(trace))] if trace else []
-            check_destination(path, force, [*checkpoint.files, *(port.files if port else []), *given])
+        given = files_named(model, trace, recording.get("inputs"), recording.get("tf_model"))
+        inputs = [*checkpoint.files, *(port.files if port else []), *given]
+        changes = Changes.to_file(path, inputs, force) if path else None
+        if changes:
+            changes.check()
         checkpoint.require_intact()
         weights = with_ema(checkpoint) if ema else checkpoint
         run = None
@@ -115,8 +117,8 @@ def infer_for(
         is_explained = undecided or "The models differ:" in proposal.notes
         notes = (*proposal.notes, *([] if is_explained else refusal))
         result = Inference(text, not refusal, undecided, notes, None, path, proposal)
-        if path:
-            with atomic_file(path, force) as temporary:
+        if changes:
+            with changes.writing() as temporary:
                 temporary.write_text(text, encoding="utf-8")
         if verify and run and model is not None and result.complete:
             options: dict[str, Any] = {"weights": None, "as_is": False, "trace": run.path, "recording": {}}

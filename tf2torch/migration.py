@@ -26,9 +26,10 @@ from tf2torch.summary import Summary, summarise
 from tf2torch.text import some
 from tf2torch.torch_side.dtensors import team_holding, tensor_parallel_axes
 from tf2torch.torch_side.filling import fill
-from tf2torch.torch_side.settings import lightning_hyper_parameters, transformers_config
+from tf2torch.torch_side.settings import kept_config_note, lightning_entries, transformers_config
 from tf2torch.torch_side.spec import build_model
 from tf2torch.torch_side.state import describe, state_of
+from tf2torch.writers.changes import files_named
 from tf2torch.writers.context import Context
 from tf2torch.writers.output import Output
 
@@ -71,18 +72,24 @@ def migrate(
         layout = (wrap, extra, max_shard_size, with_context, tensor_parallel, resume)
         destination = destination_for(output, Path(document.name).stem, *layout)
         path, checkpoint = destination.path, stack.enter_context(opened(source))
-        destination.check(force or dry_run, [*checkpoint.files, *document.files])
+        destination.inputs = [*checkpoint.files, *document.files, *files_named(model)]
+        if not destination.is_folder:  # a folder's files are named only once there is a plan
+            destination.changes(force or dry_run).check()
         if isinstance(model, str):
             model = build_model(model, shapes_only=not document.keep)
-        plan = checked_plan(document, checkpoint, None if model is None else describe(model), float_type, ema)
-        destination.config = transformers_config(model, plan)
-        destination.hyper_parameters = lightning_hyper_parameters(model)
+        parameters = None if model is None else describe(model)
+        plan = checked_plan(document, checkpoint, parameters, float_type, ema)
+        _add_settings(destination, model, plan)
+        if parameters and destination.is_safetensors and not (destination.is_folder and destination.config):
+            plan.notes += _notes_on_ties(parameters)
         if tensor_parallel:
             destination.parallel = plan_splits(document, plan, tensor_parallel, getattr(model, "config", None))
         options = {"dtype": float_type and float_type.name, "ema": ema, "max_shard_size": max_shard_size}
         if with_context:
             built = None if model is None else f"{type(model).__module__}:{type(model).__qualname__}"
             destination.context = Context(checkpoint, plan, snapshot(document), {**options, "model": built})
+        changes = destination.changes(force or dry_run, list(plan.targets.values()), team.size)
+        changes.check()
         if destination.is_folder or team.size > 1:
             options |= {"max_shard_size": destination.shard_size, "with_context": with_context}
             options |= {"tensor_parallel": tensor_parallel}
@@ -97,8 +104,8 @@ def migrate(
             targets += add_optimizer(destination, checkpoint, plan, model, optimizer, ema)
         if dry_run:
             destination.rehearse(targets, team.size)
-            if path.exists() and not (force or resume):
-                plan.notes.append(f"{path} exists, so the real run needs --force.")
+            if changes.needs_force and not (force or resume):
+                plan.notes += [f"{path} exists, so the real run needs --force. It would:", *changes.listing()]
         else:
             total = destination.nbytes(targets)
             team.on_progress = (lambda done: progress(done, total)) if progress else None
@@ -107,6 +114,25 @@ def migrate(
     if plan.target:
         plan.notes += f"Target: {plan.target}".replace("\n", "\n  ").splitlines()
     return summarise(checkpoint, plan, None if dry_run else path, dry_run)
+
+
+def _add_settings(destination: Output, model: nn.Module | None, plan: Plan) -> None:
+    destination.config = transformers_config(model, plan)
+    if destination.is_folder and destination.config and (kept := destination.folder_changes.given_config):
+        plan.notes.append(kept_config_note(model, destination.config, kept))
+    if destination.is_lightning and "hyper_parameters" not in destination.extra:
+        destination.lightning, notes = lightning_entries(model)
+        plan.notes += notes
+
+
+def _notes_on_ties(model: Mapping[str, Parameter]) -> list[str]:
+    """`load_state_dict` needs every tied key and `load_model` refuses a second one, so no file suits both."""
+    if tied := [key for key, parameter in model.items() if parameter.tied_to]:
+        return [
+            f"Tied weights are stored under each of their keys: {some(tied)}. Load them with "
+            "`model.load_state_dict(load_file(...))`; `safetensors.torch.load_model` needs strict=False."
+        ]
+    return []
 
 
 def destination_for(

@@ -9,7 +9,7 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.readers import open_source
 from tf2torch.tracing.tensorflow import record_trace
-from tf2torch.writers.atomic import atomic_file, check_destination
+from tf2torch.writers.changes import Changes, files_named
 
 
 def record(
@@ -34,11 +34,11 @@ def record(
     `tf_model` is a live model or a SPEC, for a source that holds only weights; its values are left as they are.
     `outputs` names tensors of a graph. Code inside a model file runs only with `allow_code`.
     """
-    path = Path(output).expanduser()
+    path = Path(os.path.expanduser(output))
     with nullcontext(source) if isinstance(source, Checkpoint) else open_source(source) as checkpoint:
-        input_files = [Path(inputs).expanduser()] if isinstance(inputs, str | os.PathLike) else []
-        check_destination(path, force, [*checkpoint.files, *input_files])
-        with atomic_file(path, force) as temporary:
+        changes = Changes.to_file(path, [*checkpoint.files, *files_named(inputs, tf_model)], force)
+        changes.check()
+        with changes.writing() as temporary:
             record_trace(
                 with_ema(checkpoint) if ema else checkpoint,
                 temporary,

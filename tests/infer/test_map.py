@@ -239,7 +239,7 @@ def test_like(cli, original):
     ("arguments", "message"),
     [
         (("map", "model.h5", "-o", "m.yaml"), "--model file.py:name, or --like"),
-        (("map", "model.h5", *MODEL, "-o", "net.py"), "already exists"),
+        (("map", "model.h5", *MODEL, "-o", "net.py"), "never overwritten"),
         (("map", "model.h5", *MODEL, "-o", "m.yaml", "--weights-only", "--seed", "1"), "runs no model"),
         (("migrate", "model.h5"), "Pass --mapping"),
         (("migrate", "model.h5", "--mapping", "bert", *HINT), "serve to infer a mapping"),

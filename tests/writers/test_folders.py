@@ -3,7 +3,9 @@ import json
 import shutil
 
 import lightning
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -98,3 +100,44 @@ def test_released_sample_opens_and_is_checked(tmp_path):
     flip_bit(tmp_path / "sample/weights/model.safetensors", -1)
     with pytest.raises(tf2torch.SourceError, match="checksum"):
         tf2torch.read(tmp_path / "sample")["fc.weight"]
+
+
+class Configured(lightning.LightningModule):
+    def __init__(self, settings):
+        super().__init__()
+        self.save_hyperparameters(settings)
+        self.a, self.b, self.c = (torch.nn.Linear(10, self.hparams.width, bias=False) for _ in range(3))
+
+
+def test_lightning_gets_its_hyperparameters_or_a_note_names_them(tmp_path, expected):
+    model = Configured({"width": np.int64(25), "eps": [np.float32(0.5)], "act": torch.nn.GELU})
+    summary = tf2torch.migrate(tmp_path / "source", tmp_path / "m.yaml", tmp_path / "o.ckpt", model=model)
+    assert Configured.load_from_checkpoint(tmp_path / "o.ckpt").hparams == {"width": 25, "eps": [0.5]}
+    assert "not plain data: act." in str(summary)
+
+
+def test_tied_weights_load_as_the_note_says(tmp_path):
+    def tied():
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False))
+        model[1].weight = model[0].weight
+        return model
+
+    safetensors.torch.save_model(original := tied(), source := tmp_path / "s.safetensors")
+    mapping, output = write_mapping(tmp_path, 'rules: [{from: "{k:**}", to: "{k}"}]'), tmp_path / "o.safetensors"
+    assert "`safetensors.torch.load_model` needs strict=False" in str(
+        tf2torch.migrate(source, mapping, output, model=tied())
+    )
+    (first := tied()).load_state_dict(safetensors.torch.load_file(output))
+    safetensors.torch.load_model(second := tied(), output, strict=False)
+    assert all(torch.equal(model[1].weight, original[0].weight) for model in (first, second))
+
+
+def test_the_config_that_the_model_is_built_from_stays(cli, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, architectures=["GPT2Model"])
+    transformers.GPT2Model(config).save_pretrained("source")
+    config.save_pretrained("out")
+    before = (tmp_path / "out/config.json").read_bytes()
+    write_mapping(tmp_path, 'rules: [{from: "{k:**}", to: "{k}"}]')
+    command = ("migrate", "source", "--mapping", "m.yaml", "--model", "hf:out", "-o", "out", "--force")
+    assert 'set {"dtype": "float16"} in it' in cli(*command, "--dtype", "float16").out
+    assert (tmp_path / "out/config.json").read_bytes() == before

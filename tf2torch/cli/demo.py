@@ -6,6 +6,7 @@ examples:
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -25,8 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from tf2torch.demo import run_demo
 
-    if arguments.keep and arguments.keep.exists() and any(arguments.keep.iterdir()):
-        raise Tf2TorchError(f"{arguments.keep} is not empty. Name a new folder.")
-    with nullcontext(arguments.keep) if arguments.keep else TemporaryDirectory() as folder:
+    keep = arguments.keep
+    if keep and os.path.lexists(keep) and (not keep.is_dir() or any(keep.iterdir())):
+        raise Tf2TorchError(f"{keep} is not an empty folder. Name a new folder.")
+    with nullcontext(keep) if keep else TemporaryDirectory() as folder:
         for line in run_demo(Path(folder)):
             print(line if isinstance(line, str) else format_line(line, sys.stdout), flush=True)

@@ -22,9 +22,12 @@ from tf2torch.cli import options
 from tf2torch.cli.infer_options import add_infer_options, asks_to_infer, infer
 from tf2torch.cli.terminal import FAILURES, exit_status, progress_bar, report_failure
 from tf2torch.errors import Tf2TorchError
+from tf2torch.text import printable
 
 if TYPE_CHECKING:
     from tf2torch.ranks.team import Team
+    from tf2torch.writers.inferred_mapping import InferredMapping
+    from tf2torch.writers.output import Output
 
 _LAYOUT = ("wrap", "extra", "max_shard_size", "with_context", "tensor_parallel", "resume")
 # Causes that a setting of the torch model removes, which shows that the weights are right.
@@ -50,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tensor-parallel", metavar="N", type=options.positive, help=text)
     parser.add_argument("--resume", action="store_true", help="continue a folder, keeping the shards that prove right")
     parser.add_argument("--dry-run", action="store_true", help="check and print the plan; write nothing")
-    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--force", action="store_true", help="replace OUT, or the model in it; a run without this lists the files"
+    )
     add_infer_options(parser)
 
 
@@ -96,22 +101,27 @@ def _infer_and_migrate(arguments: argparse.Namespace, team: Team) -> int:
         raise Tf2TorchError(
             "--tensor-parallel needs --mapping. Write one with `tf2torch map`, and add `tensor_parallel`."
         )
-    from tf2torch.mapping.loading import parse_mapping
     from tf2torch.migration import destination_for
     from tf2torch.readers import open_source
+    from tf2torch.torch_side.settings import has_transformers_config
+    from tf2torch.writers.changes import files_named
+    from tf2torch.writers.inferred_mapping import InferredMapping, as_document
 
     model = options.model_from(arguments, shapes_only=False)
     layout = {name: getattr(arguments, name) for name in _LAYOUT}
     destination = destination_for(arguments.output, _name_of(model, arguments.model), **layout)
-    output = destination.path
-    saved = output.absolute().with_name(f"{output.absolute().name}.yaml") if destination.is_folder else None
-    saved = saved or output.with_suffix(".yaml")
+    destination.config = {} if has_transformers_config(model) else None
     with open_source(arguments.source) as checkpoint:
-        destination.check(arguments.force or arguments.dry_run, checkpoint.files)
-        text, status, verdict = team.led(lambda: _infer(arguments, checkpoint, model, saved))
-        if text is not None:
-            mapping = parse_mapping(text, str(saved)) if arguments.dry_run else saved
-            _migrate(arguments, checkpoint, mapping, model, output, team)
+        given = files_named(arguments.model, arguments.trace, arguments.input, arguments.tf_model)
+        destination.inputs = [*checkpoint.files, *given]
+        side = InferredMapping(destination.path, destination.is_folder, destination.inputs)
+        team.led(lambda: _check_changes(arguments, destination, side))
+        saved, content, status, verdict = team.led(lambda: _infer(arguments, checkpoint, model, destination, side))
+        if content is not None:
+            _migrate(arguments, checkpoint, as_document(saved, content), model, destination.path, team)
+            if team.leads and not arguments.dry_run and saved.read_bytes() != content:
+                side.save(saved, content)  # only now, so that a failure leaves the earlier weights their mapping
+                print(printable(f"Replaced {saved} with the mapping that was used."))
     if verdict and team.leads:
         print(verdict)
     return status
@@ -125,22 +135,43 @@ def _name_of(model: object, spec: str) -> str:
     return Path(home).stem if home.endswith(".py") else home.rpartition(".")[2]
 
 
-def _infer(arguments: argparse.Namespace, source: Any, model: Any, saved: Path) -> tuple[str | None, int, str]:
-    """The mapping, if weights may be written with it; the exit status; and what to say last."""
-    exists = saved.exists() and not (arguments.force or arguments.dry_run)
-    taken = Tf2TorchError(f"{saved} already exists. Pass --mapping {saved} to use it, or --force to replace it.")
-    if exists and not arguments.resume:
-        raise taken
-    result = infer(arguments, source, model, None if arguments.dry_run or exists else saved)
-    if exists and saved.read_text(encoding="utf-8", errors="replace") != result.text:
-        raise taken  # it was edited, so it is not the one that has just been verified
+def _check_changes(arguments: argparse.Namespace, destination: Output, side: InferredMapping) -> None:
+    changes = destination.changes(arguments.force or arguments.dry_run)
+    changes.written.append(side.place())
+    if os.path.lexists(side.usual):
+        changes.advice = _taken(side)
+    changes.check()
+
+
+def _taken(side: InferredMapping) -> str:
+    return f"There is a {side.usual}. Pass --mapping {side.usual} to use it, or --force to infer {side.place()} anew."
+
+
+def _infer(
+    arguments: argparse.Namespace, source: Any, model: Any, destination: Output, side: InferredMapping
+) -> tuple[Path, bytes | None, int, str]:
+    """The mapping's file; its content, if weights may be written with it; the exit status; and what to say last."""
+    from tf2torch.writers.inferred_mapping import sealed
+
+    result = infer(arguments, source, model, None)
+    in_doubt = not result.complete or (result.report is not None and _may_be_wrong_weights(result.report))
+    if saved := side.holding(result.text):
+        content = saved.read_bytes()
+    elif os.path.lexists(side.usual) and not (arguments.force or arguments.dry_run):
+        raise Tf2TorchError(_taken(side))  # it is not the mapping that has just been verified
+    else:
+        # If earlier weights stay, so does their mapping.
+        saved, content = side.place(not (in_doubt and destination.path.exists())), sealed(result.text.encode())
+        if not arguments.dry_run and (in_doubt or not saved.exists()):
+            side.save(saved, content)
+            result.output = saved
     print(result, end="\n\n")
-    if not result.complete or (result.report is not None and _may_be_wrong_weights(result.report)):
-        return None, 1, f"No weights were written. Once that is settled, migrate with --mapping {saved}."
+    if in_doubt:
+        return saved, None, 1, f"No weights were written. Once that is settled, migrate with --mapping {saved}."
     if not result:
-        return result.text, 1, "The weights are right, but the torch model needs the changes named above."
+        return saved, content, 1, "The weights are right, but the torch model needs the changes named above."
     unverified = "UNVERIFIED: no model was run, so check the mapping before you rely on these weights."
-    return result.text, 0, unverified if result.report is None else ""
+    return saved, content, 0, unverified if result.report is None else ""
 
 
 def _may_be_wrong_weights(report: Any) -> bool:

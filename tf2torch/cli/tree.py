@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TextIO
 from tf2torch.cli import options
 from tf2torch.cli.terminal import styled, warn
 from tf2torch.errors import Tf2TorchError
-from tf2torch.text import printable
+from tf2torch.text import nearest, printable
 
 if TYPE_CHECKING:
     from tf2torch.checkpoint import Checkpoint
@@ -55,10 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output is None:
         print(text)
         return
-    from tf2torch.writers.atomic import atomic_file, check_destination
+    from tf2torch.writers.changes import Changes, files_named
 
-    check_destination(arguments.output, arguments.force, [file for side in sides for file in side.files])
-    with atomic_file(arguments.output, arguments.force) as temporary:
+    inputs = [*(file for side in sides for file in side.files), *files_named(arguments.model)]
+    changes = Changes.to_file(arguments.output, inputs, arguments.force)
+    changes.check()
+    with changes.writing() as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
@@ -76,7 +78,7 @@ def _text(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:
 
     chosen = [(side, tensors) for side in sides if (tensors := tree.matching(side, arguments.match))]
     if not chosen and arguments.match:
-        raise Tf2TorchError(f"No path matches {arguments.match}. Try '*{arguments.match.strip('*')}*'.")
+        raise Tf2TorchError(f"No path matches {arguments.match}. {_hint(sides, arguments.match)}")
     blocks = []
     for side, tensors in chosen or [(side, []) for side in sides]:
         only_state = bool(arguments.match) and all(tensor.role != "weight" for tensor in tensors)
@@ -89,6 +91,18 @@ def _text(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:
         )
         blocks.append("\n".join(format_line(line, None if arguments.output else sys.stdout) for line in lines))
     return "\n\n".join(blocks)
+
+
+def _hint(sides: list[Checkpoint], glob: str) -> str:
+    """Suggest only what would match."""
+    from tf2torch import tree
+
+    word = glob.strip("*")
+    if any(tree.matching(side, f"*{word}*") for side in sides):
+        return f"Try '*{word}*'."
+    paths = [(path, side.separator) for side in sides for path in side.tensors]
+    close = nearest(word, (name for path, edge in paths for name in (path, *path.split(edge))))
+    return f"Nearest: {', '.join(close)}." if close else "Leave out --match to see the paths."
 
 
 def format_line(line: Line, stream: TextIO | None) -> str:

@@ -34,23 +34,33 @@ def run(arguments: argparse.Namespace) -> int:
     import sys
     from contextlib import redirect_stdout
 
+    from tf2torch.mapping import load_mapping
     from tf2torch.readers import open_source
     from tf2torch.reports.text import as_text
     from tf2torch.torch_side.spec import build_model
     from tf2torch.verifying import verify_model
-    from tf2torch.writers.atomic import atomic_file, check_destination
+    from tf2torch.writers.changes import Changes, files_named
 
     if arguments.model is None:
         raise Tf2TorchError("verify needs the torch model. Pass --model file.py:name.")
     with open_source(arguments.source) as checkpoint, redirect_stdout(sys.stderr):  # models may print
+        model, document, page = (
+            build_model(arguments.model, arguments.model_args),
+            load_mapping(arguments.mapping),
+            None,
+        )
         if arguments.html:
-            given = [Path(name) for name in (arguments.mapping, arguments.trace, arguments.weights) if name]
-            check_destination(arguments.html, arguments.force, [*checkpoint.files, *given])
-        model = build_model(arguments.model, arguments.model_args)
+            inputs = [*checkpoint.files, *document.files]
+            inputs += files_named(arguments.model, arguments.trace, arguments.input, arguments.tf_model)
+            if arguments.weights:
+                with open_source(arguments.weights) as weights:
+                    inputs += weights.files
+            page = Changes.to_file(arguments.html, inputs, arguments.force)
+            page.check()
         chosen = {name: getattr(arguments, name) for name in ("weights", "as_is", "trace", "ema")}
-        report = verify_model(checkpoint, arguments.mapping, model, recording=record_options(arguments), **chosen)
+        report = verify_model(checkpoint, document, model, recording=record_options(arguments), **chosen)
     print(json.dumps(report.as_json()) if arguments.json else as_text(report, arguments.all))
-    if arguments.html:
-        with atomic_file(arguments.html, arguments.force) as temporary:
+    if page:
+        with page.writing() as temporary:
             temporary.write_text(report.as_html(), encoding="utf-8")
     return 0 if report.ok else 1

@@ -97,7 +97,7 @@ def undo(folder: Path, staging: Path, old: list[str], new: list[str]) -> None:
                 raise _stuck(folder, staging, f"another {name} is in the way")
             (folder / name).parent.mkdir(exist_ok=True)
             (staging / OLD / name).rename(folder / name)
-    (staging / JOURNAL).unlink()
+    (staging / JOURNAL).unlink(missing_ok=True)
 
 
 def _read(folder: Path, staging: Path) -> tuple[list[str], list[str]]:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.errors import SourceError
 from tf2torch.readers.finding import formats
 from tf2torch.readers.guards import inside
@@ -19,6 +20,7 @@ def open_index(index: Path) -> Checkpoint:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise SourceError(f"{index} is corrupt: its `weight_map` does not map keys to file names.")
+    check_tensor_count(index, len(weight_map))
     checkpoint = _join(index, [inside(index.parent, name) for name in dict.fromkeys(weight_map.values())])
     # Shards of a Keras model are indexed by variable name, which is not their path.
     missing = [key for key in weight_map if key not in checkpoint.tensors] if checkpoint.separator == "." else []
@@ -51,6 +53,7 @@ def are_parts_of_one_model(paths: list[Path]) -> bool:
 
 
 def _join(location: Path, paths: list[Path]) -> Checkpoint:
+    total = 0
     shards, checksums = [], recorded_checksums(paths[0]) if paths else {}
     for path in paths:
         if not path.is_file():
@@ -59,6 +62,8 @@ def _join(location: Path, paths: list[Path]) -> Checkpoint:
         if kind not in (formats.SAFETENSORS, formats.TORCH_FILE, formats.HDF5):
             formats.refuse(path)
         shards.append(open_safetensors(path, checksums) if kind is formats.SAFETENSORS else kind.open(path))
+        total += len(shards[-1].tensors)
+        check_tensor_count(location, total)
     if not shards:
         raise SourceError(f"{location} lists no shards, so it holds no weights.")
     listing = {path: list(shard.tensors.values()) for path, shard in zip(paths, shards, strict=True)}

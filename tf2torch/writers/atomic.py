@@ -1,45 +1,45 @@
-"""An output appears complete or not at all, and never replaces anything by surprise."""
+"""An output appears complete or not at all."""
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tf2torch.errors import Tf2TorchError
 
 
-def check_destination(path: Path, force: bool, inputs: Iterable[Path]) -> None:
-    with explaining(path):
-        for given in inputs:
-            same = path.exists() and given.exists() and path.samefile(given)
-            if same or path.resolve() == given.resolve():
-                raise Tf2TorchError(
-                    f"{path} is part of the source, which is never overwritten. Choose another name with -o."
-                )
-        if path.exists() and not path.is_file():
-            raise Tf2TorchError(f"{path} exists and is not a regular file. Choose another name with -o.")
-        if os.path.lexists(path) and not force:
-            raise _exists(path)
-
-
 @contextmanager
-def atomic_file(path: Path, force: bool) -> Iterator[Path]:
-    """Yield a new file beside `path`, and give it that name if all goes well."""
-    final = Path(os.path.realpath(path))  # write through a link, as other tools do
-    temporary = beside(final)
+def atomic_file(path: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """Yield a new file beside `path`, and give it that name if all goes well and `check` passes.
+
+    A link is replaced and not followed, since its target may be a file that others share, as in a cache.
+    """
+    temporary = beside(path)
     with explaining(path):
-        final.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = mode_of(path)
         try:
-            temporary.touch(exist_ok=False)
+            temporary.touch(0o666 if mode is None else 0o600, exist_ok=False)
             yield temporary
-            if final.exists():
-                if not force:
-                    raise _exists(path)
+            check()
+            if path.exists():
                 sync(temporary)  # or a power cut could lose the old file and the new one
-            os.replace(temporary, final)
+            set_mode(temporary, mode)
+            os.replace(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def mode_of(path: Path) -> int | None:
+    return stat.S_IMODE(path.stat().st_mode) & 0o777 if path.exists() else None
+
+
+def set_mode(path: Path, mode: int | None) -> None:
+    if mode is not None:
+        with suppress(OSError):  # some disks have no modes
+            path.chmod(mode)
 
 
 def beside(path: Path) -> Path:
@@ -59,11 +59,8 @@ def explaining(path: Path) -> Iterator[None]:
         causes = {
             errno.ENOSPC: "the disk is full (no space left on device). Free some space",
             errno.EDQUOT: "the disk quota is used up. Free some space",
+            errno.ELOOP: "a link leads in a circle. Remove it",
             errno.EFBIG: "the file is too large for this disk or for the file size limit. Raise the limit",
         }
         cause = causes.get(error.errno or 0, f"{error.strerror or error}. Fix that")
         raise Tf2TorchError(f"Cannot write {path}: {cause}, or choose another place with -o.") from None
-
-
-def _exists(path: Path) -> Tf2TorchError:
-    return Tf2TorchError(f"{path} already exists. Pass --force to replace it, or choose another name with -o.")

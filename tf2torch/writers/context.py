@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +15,30 @@ from tf2torch.plan import Plan
 from tf2torch.readers.record import RECORD, RECORD_VERSION
 
 
+def digest(content: bytes) -> str:
+    from hashlib import sha256
+
+    return sha256(content).hexdigest()
+
+
 class Context:
     def __init__(
         self, checkpoint: Checkpoint, plan: Plan, mappings: Mapping[str, bytes], options: Mapping[str, Any]
     ) -> None:
-        self._checkpoint, self._plan, self._mappings, self._options = checkpoint, plan, mappings, options
+        self._checkpoint, self._plan, self.mappings, self._options = checkpoint, plan, mappings, options
         self.checksums: dict[str, dict[str, str]] = {}
-
-    @staticmethod
-    def files_in(folder: Path) -> list[Path]:
-        """The files of an earlier context."""
-        if not (folder / RECORD).is_file():
-            return []
-        return [folder / RECORD, *folder.glob("mapping.yaml"), *folder.glob("included-[0-9]*.yaml")]
 
     def checksum(self, key: str, chunks: Iterable[memoryview]) -> None:
         from hashlib import sha256
 
-        digest, crc = sha256(), 0
+        sha, crc = sha256(), 0
         for chunk in chunks:
-            digest.update(chunk)
+            sha.update(chunk)
             crc = crc32c(chunk, crc)
-        self.checksums[key] = {"sha256": digest.hexdigest(), "crc32c": f"{crc:08x}"}
+        self.checksums[key] = {"sha256": sha.hexdigest(), "crc32c": f"{crc:08x}"}
 
-    def write(self, folder: Path, shards: Mapping[str, str]) -> None:
+    def write(self, folder: Path, shards: Mapping[str, str], theirs: Collection[str]) -> None:
+        """`theirs` are the mappings in this place that the user has edited, which the record must not call ours."""
         plan, checkpoint = self._plan, self._checkpoint
         targets = {
             key: {
@@ -60,7 +60,8 @@ class Context:
                 "format": checkpoint.kind,
                 "file_sizes": {file.name: file.stat().st_size for file in checkpoint.files if file.is_file()},
             },
-            "mapping": next(iter(self._mappings)),
+            "mapping": next(iter(self.mappings)),
+            "mapping_sha256": {name: digest(text) for name, text in self.mappings.items() if name not in theirs},
             "options": self._options,
             "notes": plan.notes,
             "targets": targets,
@@ -69,5 +70,5 @@ class Context:
         }
         folder.mkdir(exist_ok=True)
         (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
-        for name, content in self._mappings.items():
+        for name, content in self.mappings.items():
             (folder / name).write_bytes(content)

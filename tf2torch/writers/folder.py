@@ -17,8 +17,8 @@ from tf2torch.readers.finding.formats import SPLITS
 from tf2torch.readers.record import CONTEXT, WEIGHTS
 from tf2torch.writers import shards
 from tf2torch.writers.context import Context
+from tf2torch.writers.folder_changes import CONFIG, INDEX, FolderChanges
 from tf2torch.writers.shards import Shard
-from tf2torch.writers.staging import INDEX
 
 _DEFAULT_SHARD_SIZE = 5 * 10**9
 _SPLITS_VERSION = 1
@@ -41,6 +41,7 @@ class Folder:
     parallel: TensorParallel | None
     config: dict[str, Any] | None
     context: Context | None
+    changes: FolderChanges
 
     def weights_in(self, root: Path) -> Path:
         return root / WEIGHTS if self.context else root
@@ -78,6 +79,9 @@ class Folder:
     def index_name(self, files: int) -> str | None:
         return SPLITS if self.parallel else INDEX if files > 1 else None
 
+    def names(self, written: Sequence[Shard]) -> list[str]:
+        return [*(shard.name for shard in written), *filter(None, [self.index_name(len(written))])]
+
     def describe(self, root: Path, written: Sequence[Shard]) -> None:
         """Write all that is not a shard."""
         weights = self.weights_in(root)
@@ -92,10 +96,11 @@ class Folder:
                 "total_size": sum(shard.nbytes for shard in written),
             }
             _write_json(weights / INDEX, {"metadata": totals, "weight_map": homes})
-        if self.config is not None:
-            _write_json(weights / "config.json", self.config)
+        if self.config is not None and not self.changes.given_config:
+            _write_json(weights / CONFIG, self.config)
         if self.context:
-            self.context.write(root / CONTEXT, homes)
+            theirs = set(self.changes.same_mappings()) - set(self.changes.unedited_mappings())
+            self.context.write(root / CONTEXT, homes, theirs)
 
 
 def _write_json(path: Path, content: Any) -> None:

@@ -11,11 +11,13 @@ from tf2torch.errors import CheckError, SourceError, Tf2TorchError
 from tf2torch.ranks.team import RankLostError, Team
 from tf2torch.text import count, some
 from tf2torch.writers import atomic, progress_file, shards
+from tf2torch.writers.changes import Changes
 from tf2torch.writers.folder import Folder
+from tf2torch.writers.folder_changes import is_occupied
 from tf2torch.writers.progress_file import Begun
 from tf2torch.writers.shard_check import State, check, stored_in
 from tf2torch.writers.shards import Shard
-from tf2torch.writers.staging import Staging, is_occupied, not_empty, shards_in
+from tf2torch.writers.staging import Staging
 
 
 class FolderJob:
@@ -53,22 +55,34 @@ class FolderJob:
             earlier.require_same(self._facts, self._path)
             self._force |= earlier.force
         else:
-            if shards_in(staging.new):
+            if staging.has_shards():
                 self.notes.append("Started over, in place of an interrupted run. --resume would have continued it.")
             staging.clear()
             found = self._recognise() if self._resume else None
+            cut = found or folder.shards(self._team.size)
+            changes = self._changes(cut)
             if found is None and is_occupied(staging.final) and not self._force:
-                present = [path.name for path in shards_in(staging.final) if self._resume]
-                raise _differs(self._path, present) if present else not_empty(self._path)
-            begun = Begun(self._facts, self._force, _listing(found or folder.shards(self._team.size)))
+                if self._resume and (present := self._present()):
+                    raise _differs(self._path, [path.name for path in present], changes)
+                raise changes.unforced()
+            begun = Begun(self._facts, self._force, _listing(cut))
             begun.save(staging.progress)
             earlier = begun if found else None
         folder.weights_in(staging.new).mkdir(parents=True, exist_ok=True)
         return earlier.shards if earlier else None
 
+    def _changes(self, cut: list[Shard]) -> Changes:
+        """Without --force a resumed run may still mend its own output, so that is judged apart from this."""
+        changes = self._folder.changes.decide(self._folder.names(cut), force=True)
+        changes.check()
+        return changes
+
+    def _present(self) -> list[Path]:
+        return [self._staging.final / path.relative_to(self._path) for path in self._folder.changes.earlier_shards()]
+
     def _recognise(self) -> list[Shard] | None:
         """The shards of an output that was published, whether or not it is still complete."""
-        present = shards_in(self._staging.final)
+        present = self._present()
         keys = {path.name: set(stored) for path in present if (stored := stored_in(path))}
         for cut in self._folder.possible_cuts(present[0].name) if present else ():
             if all(keys.get(name, set(listed)) == set(listed) for name, listed in _listing(cut).items()):
@@ -112,7 +126,7 @@ class FolderJob:
     def _guard_output(self, states: dict[str, State], everything: list[Shard]) -> None:
         """Without --force, `--resume` mends what is plainly a damaged copy of this output, and replaces no model."""
         final, index = self._folder.weights_in(self._staging.final), self._folder.index_name(len(everything))
-        present = shards_in(self._staging.final)
+        present = self._present()
         if self._force or not present:
             return
         known = {final / name for name in states}
@@ -120,7 +134,7 @@ class FolderJob:
         other += [path.name for path in present if path not in known]
         opens = set(states.values()) <= {State.RIGHT, State.OTHER} and (not index or (final / index).is_file())
         if other and (opens or State.RIGHT not in states.values() or not known.issuperset(present)):
-            raise _differs(self._path, other)
+            raise _differs(self._path, other, self._changes(everything))
         self._repairs = True
 
     def _note_resumed(self, kept: int, total: int, found: list[dict[str, State]]) -> None:
@@ -135,12 +149,15 @@ class FolderJob:
             if not (paths[0].is_file() or paths[1] in kept):
                 raise Tf2TorchError(f"Rank 0 cannot see {paths[0]}. Write to a disk that all ranks share.")
         folder.describe(staging.new, everything)
-        if not self._force and is_occupied(staging.final):
+        changes = self._changes(everything)
+        if not self._force and changes.occupied:
             if not (self._repairs or self._continues):
-                raise not_empty(self._path)
+                raise changes.unforced()
             if changed := self._changed_beside_shards():
-                raise _differs(self._path, changed)
-        staging.publish(set(kept))
+                raise _differs(self._path, changed, changes)
+        staging.publish(changes, set(kept))
+        if changes.removed:
+            self.notes.append(f"Removed with the earlier model: {', '.join(map(str, changes.removed))}.")
         staging.remove()
 
     def _changed_beside_shards(self) -> list[str]:
@@ -158,7 +175,7 @@ class FolderJob:
             return
         all_stopped = team.size == 1 or team.failed
         at_fault = isinstance(error, SourceError | CheckError)
-        if not self._continues and all_stopped and (at_fault or not shards_in(staging.new)):
+        if not self._continues and all_stopped and (at_fault or not staging.has_shards()):
             staging.remove()
         elif self._wrote or isinstance(error, RankLostError | KeyboardInterrupt):
             hint = f"{self._path} is not complete. Add --resume to continue from the shards in {staging.root}."
@@ -169,8 +186,8 @@ def _listing(cut: list[Shard]) -> dict[str, list[str]]:
     return {shard.name: [target.key for target in shard.targets] for shard in cut}
 
 
-def _differs(path: Path, names: list[str]) -> Tf2TorchError:
-    return Tf2TorchError(
+def _differs(path: Path, names: list[str], changes: Changes) -> Tf2TorchError:
+    return changes.refusal(
         f"Cannot resume {path}: this source, mapping and options do not give {some(sorted(names))}. "
         "What is there is damaged, or belongs to another model. Add --force to replace it."
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,22 @@ from tf2torch.errors import Tf2TorchError
 from tf2torch.mapping.splits import TensorParallel
 from tf2torch.plan import Target
 from tf2torch.ranks.team import Team
-from tf2torch.writers import atomic, folder, staging
+from tf2torch.readers import journal
+from tf2torch.writers import atomic, folder
+from tf2torch.writers.changes import Changes
 from tf2torch.writers.context import Context
+from tf2torch.writers.folder_changes import FolderChanges
 from tf2torch.writers.folder_job import FolderJob
 from tf2torch.writers.safetensors import SafetensorsFile
+from tf2torch.writers.staging import Staging
 from tf2torch.writers.torch_file import TorchFile
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_MISTAKEN_SUFFIXES = (".safetensor", ".safetenors", ".torch", ".pkl", ".npz", ".onnx", ".h5", ".tar", ".zip")
+_MISTAKEN_SUFFIXES = {
+    *(".safetensor", ".safetenors", ".torch", ".pt2", ".pte", ".onnx", ".gguf", ".msgpack"),
+    *(".keras", ".h5", ".hdf5", ".pb", ".pbtxt", ".tflite", ".pkl", ".pickle", ".npy", ".npz"),
+    *(".tar", ".gz", ".tgz", ".zip", ".json", ".yaml", ".yml", ".py", ".trace"),
+}
 # Lightning upgrades what older versions wrote. From 2.0 on, the state dict needs no upgrade.
 _LIGHTNING_ENTRIES = {"pytorch-lightning_version": "2.0.0", "epoch": 0, "global_step": 0}
 
@@ -33,11 +42,12 @@ class Output:
     with_context: bool = False
     tensor_parallel: int | None = None
     resume: bool = False
+    inputs: list[Path] = field(default_factory=list)  # of the run
     # What is known once the plan is made:
     parallel: TensorParallel | None = None
     facts: dict[str, Any] = field(default_factory=dict)  # that ranks, and a resumed run, must agree on
     config: dict[str, Any] | None = None
-    hyper_parameters: dict[str, Any] | None = None
+    lightning: dict[str, Any] = field(default_factory=dict)  # the entries that hold the hyperparameters
     context: Context | None = None
 
     def __post_init__(self) -> None:
@@ -45,7 +55,7 @@ class Output:
             self.path = self.path.with_suffix("")  # as in NeMo, NAME.ckpt stands for the folder NAME
         self._suffix = self.path.suffix.lower()
         self.is_folder = self._suffix not in (".safetensors", *TORCH_SUFFIXES)
-        if self._suffix in _MISTAKEN_SUFFIXES:
+        if self._suffix in _MISTAKEN_SUFFIXES and not (self.resume and os.path.isdir(Staging(self.path).root)):
             raise Tf2TorchError(f"{self.path} would be a folder. End a file's name with .safetensors, .pt or .ckpt.")
         flags = {
             "--with-context": self.with_context,
@@ -73,11 +83,29 @@ class Output:
             raise Tf2TorchError(f"--extra has the key `{self.wrap}`, where the state dict goes. Rename one of them.")
         self.shard_size = folder.parse_size(self.max_shard_size)
 
-    def check(self, force: bool, inputs: Iterable[Path]) -> None:
-        if self.is_folder:
-            staging.check_destination(self.path, force or self.resume, inputs)
-        else:
-            atomic.check_destination(self.path, force, inputs)
+    @property
+    def is_lightning(self) -> bool:
+        return self._suffix == ".ckpt" and self.wrap == "state_dict"
+
+    @property
+    def is_safetensors(self) -> bool:
+        return self.is_folder or self._suffix == ".safetensors"
+
+    @property
+    def folder_changes(self) -> FolderChanges:
+        mappings = self.context.mappings if self.context else {"mapping.yaml": b""}
+        return FolderChanges(self.path, self.inputs, self.config is not None, mappings if self.with_context else None)
+
+    def changes(self, force: bool, targets: Sequence[Target] | None = None, ranks: int = 1) -> Changes:
+        """What writing will do. Only with the targets are the names of a folder's shards known."""
+        if not self.is_folder:
+            return Changes.to_file(self.path, self.inputs, force)
+        journal.restore(self.path)
+        with atomic.explaining(self.path):
+            Staging(self.path).check(self.inputs)
+            made = self._folder(targets or [])
+            names = None if targets is None else made.names(made.shards(ranks))
+            return made.changes.decide(names, force or self.resume)
 
     def rehearse(self, targets: Sequence[Target], ranks: int) -> None:
         """Refuse what the format cannot hold."""
@@ -96,18 +124,15 @@ class Output:
             return job.notes
         if team.leads:
             layout = self._file(targets)
-            with atomic.atomic_file(self.path, force) as temporary, layout.writing(temporary) as sink:
+            with self.changes(force).writing() as temporary, layout.writing(temporary) as sink:
                 engine.run(targets, sink, team.tick)
         return ["Rank 0 wrote this file alone. To share the work, name a folder with -o."] if team.size > 1 else []
 
     def _folder(self, targets: Sequence[Target]) -> folder.Folder:
-        return folder.Folder(targets, self.shard_size, self.parallel, self.config, self.context)
+        return folder.Folder(targets, self.shard_size, self.parallel, self.config, self.context, self.folder_changes)
 
     def _file(self, targets: Sequence[Target]) -> SafetensorsFile | TorchFile:
-        if self.is_folder or self._suffix == ".safetensors":
+        if self.is_safetensors:
             return SafetensorsFile(targets)
-        entries: dict[str, Any] = {}
-        if self._suffix == ".ckpt" and self.wrap == "state_dict":
-            entries |= _LIGHTNING_ENTRIES
-            entries |= {"hyper_parameters": self.hyper_parameters} if self.hyper_parameters else {}
+        entries = _LIGHTNING_ENTRIES | self.lightning if self.is_lightning else {}
         return TorchFile(targets, self.wrap, {**entries, **self.extra})
