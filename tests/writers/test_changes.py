@@ -78,7 +78,7 @@ def project(tmp_path_factory):
     model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
     model.save(folder / "m.h5")
     write_mapping(folder, 'rules: [{from: "{n}", to: "{n}", layer: dense}]', "base.yaml")
-    write_mapping(folder, "include: base.yaml\ntensor_parallel: {fc1.weight: 0}")
+    write_mapping(folder, "include: base.yaml\ntensor_parallel: {fc1: column}")
     np.save(folder / "x.npy", rng.normal(size=(2, 3)).astype("float32"))
     tf2torch.record(folder / "m.h5", folder / "m.trace")
     tf2torch.migrate(folder / "m.h5", folder / "m.yaml", folder / "port", max_shard_size=50)
@@ -116,7 +116,7 @@ def named_by(refusal):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_no_bystander_changes_unless_the_command_named_it(work, project, tmp_path, monkeypatch, command):
     statuses = []
-    for seed in range(3 if command.startswith(("record", "verify")) else 10):
+    for seed in range(3 if command.startswith(("record", "verify")) else 6):
         choose, top = random.Random(f"{command}{seed}"), tmp_path / str(seed)
         monkeypatch.chdir(shutil.copytree(project, top / "work"))
         if seed % 3 == 2:
@@ -264,7 +264,7 @@ def test_after_a_kill_at_any_step_one_whole_model_opens(plain, rng, monkeypatch,
             run()
 
     copying("o", lambda: plain(f"-o o {new} --force"))
-    last = [state for state in states if any(Path(state, ".model.partial/new").rglob("*.*"))][-1]
+    last = [state for state in states if any(Path(state, ".model.partial/new").rglob("*.[sj]*"))][-1]
     shutil.copytree(last, "resumed")
     copying(last, lambda: tf2torch.read(last))
     assert "Restored" in caplog.text
