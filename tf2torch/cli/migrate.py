@@ -144,7 +144,7 @@ def _check_changes(arguments: argparse.Namespace, destination: Output, side: Inf
 
 
 def _taken(side: InferredMapping) -> str:
-    return f"There is a {side.usual}. Pass --mapping {side.usual} to use it, or --force to infer {side.place()} anew."
+    return f"{side.usual} exists. Pass --mapping {side.usual} to use it, or --force to infer {side.place()} anew."
 
 
 def _infer(
