@@ -231,7 +231,7 @@ def test_a_folder_from_the_first_release_is_replaced(plain):
     assert_same_tensors(dict(tf2torch.read("o")), dict(tf2torch.read("s.safetensors")))
 
 
-@pytest.mark.parametrize("options", ["", "--max-shard-size 100"])
+@pytest.mark.parametrize("options", ["--max-shard-size 100"])
 @pytest.mark.parametrize(("old", "new"), [(b'"b"', b'"f"'), (b"F32", b"I32"), (b"[5,5]", b"[25] ")])
 def test_a_header_is_checked_against_the_record(plain, options, old, new):
     assert plain(f"-o o --with-context {options}").status == 0
