@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import shutil
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -118,3 +120,16 @@ def test_a_damaged_input_file_is_an_error_of_ours(tmp_path, rng):
         path.write_bytes(intact[:start] + b"\xff" * 20 + intact[start + 20 :])
         with pytest.raises(Tf2TorchError, match="damaged"):
             read_inputs(path)
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [("keras2.2", "json"), ("tf1.15", "full.h5"), ("tf2.12", "model.keras"), ("tf2.13", "model.keras"),
+     ("keras3.0", "model.keras"), ("keras3.3", "full.h5"), ("keras3.5", "json")],
+)  # fmt: skip
+def test_old_versions_give_their_stored_outputs(tmp_path, version, name):
+    shutil.unpack_archive(Path(__file__).parents[1] / "versions" / f"{version}.tar.xz", tmp_path)
+    with np.load(tmp_path / "truth.npz") as truth:
+        trace = recorded(tmp_path / name, tmp_path, inputs=truth["input"])
+        assert_outputs(trace, truth["output"])
+    assert_all_linked(trace, tmp_path / name)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Node, Tensor, layouts
+from tf2torch.checkpoint.stated_layer import LSTM_GATES
 from tf2torch.mapping.specs import Record, Spec
 from tf2torch.plan import Remarks, build
 from tf2torch.plan.expr import Expr
@@ -63,10 +64,10 @@ class Layer:
         """The tensor under the first of these spellings, if there is one."""
         for name in names:
             child = self.node.children.get(name)
-            if child and child.tensor:
-                if shape is not None and child.tensor.shape != shape:
-                    raise Misfit(f"its {name} has shape {child.tensor.shape}, where {shape} is expected")
-                return _in_tensorflow_order(child.tensor)
+            if child and (value := _value_of(child)):
+                if shape is not None and value.shape != shape:
+                    raise Misfit(f"its {name} has shape {value.shape}, where {shape} is expected")
+                return value
         return None
 
     def need(self, names: Sequence[str], shape: Shape | None = None) -> Expr:
@@ -110,6 +111,14 @@ def recipe(name: str, **options: Spec) -> Callable[[Callable[..., Weights]], Cal
 
 def _is_present(node: Node) -> bool:
     return any(tensor.role == "weight" for tensor in node.tensors())
+
+
+def _value_of(node: Node) -> Expr | None:
+    """TFLite stores an LSTM's weights gate by gate."""
+    if node.tensor:
+        return _in_tensorflow_order(node.tensor)
+    gates = [child.tensor for name in LSTM_GATES if (child := node.children.get(name)) and child.tensor]
+    return build.concat([_in_tensorflow_order(gate) for gate in gates], -1) if len(gates) == len(LSTM_GATES) else None
 
 
 def _in_tensorflow_order(tensor: Tensor) -> Expr:

@@ -115,7 +115,17 @@ def _for_inference(entry: Any, package: str) -> Any:
     }
     if package == "tf_keras" and (moved := _MOVED_MODULE.fullmatch(str(kept.get("module")))):
         kept["module"] = f"keras.src.{moved[1]}"
+    if isinstance(kept.get("layers"), list):
+        _renumber_calls([as_dict(layer) for layer in kept["layers"]])
     return kept
+
+
+def _renumber_calls(layers: list[dict[str, Any]]) -> None:
+    """Keras 3.0 numbers a shared layer's calls across all models, and then refers to one that this model lacks."""
+    called_once = [layer.get("name") for layer in layers if len(layer.get("inbound_nodes") or ()) == 1]
+    for kind, _, tensor in _entries({"calls": [layer.get("inbound_nodes") for layer in layers]}):
+        if kind == "__keras_tensor__" and tensor["keras_history"][0] in called_once:
+            tensor["keras_history"][1] = 0
 
 
 @contextmanager
