@@ -119,7 +119,7 @@ def misfit(config: dict[str, Any], stored: StoredLayers) -> str:
     expected = [layer for layer in members if _has_weights(layer)]
     if stored.by_class:
         kinds = Counter(_COUNTER.sub("", name) for name in weighted)
-        needed = Counter(layer.kind for layer in expected if not layer.repeated)  # a shared layer is stored once
+        needed = Counter(layer.kind for layer in _unshared(members) if _has_weights(layer))
         is_paired = needed <= kinds <= Counter(layer.kind for layer in members)
     else:
         paired = list(_pairs(members, stored).values())
@@ -132,8 +132,13 @@ def misfit(config: dict[str, Any], stored: StoredLayers) -> str:
     held: dict[LayerConfig, list[Tensor]] = {}
     for tensor, layer in layers_of(config, stored):
         held.setdefault(layer, []).append(tensor)
+    # The reader of numbered variables gives a layer its config only if their sizes agree.
+    placed = {layer.name for layer in held}
+    for layer in _descendants(members) if stored.by_class else ():
+        if _is_checked(layer) and layer.name not in placed:
+            return printable(f"the settings of its layer {layer.name} do not give the stored shapes")
     for layer, tensors in held.items():
-        if layer.built_in and not _sizes_fit(layer, tensors):
+        if _is_checked(layer) and not _sizes_fit(layer, tensors):
             shapes = some(str(tensor.shape) for tensor in tensors)
             return printable(f"the settings of its layer {layer.name} do not give the stored shapes, {shapes}")
     return ""
@@ -175,6 +180,12 @@ def _descendants(layers: Iterable[LayerConfig]) -> Iterator[LayerConfig]:
         yield from _descendants([*layer.members, *layer.wrapped.values()])
 
 
+def _unshared(members: list[LayerConfig]) -> list[LayerConfig]:
+    """A layer with a namesake in a nested model may be stored there alone."""
+    names = Counter(layer.name for layer in _descendants(members))
+    return [layer for layer in members if names[layer.name] == 1]
+
+
 def _pairs(members: list[LayerConfig], stored: StoredLayers) -> dict[str, LayerConfig]:
     """By name, or else in order as Keras loads them: a model that was built twice has other counters."""
     weighted = [name for name, tensors in stored.weights.items() if tensors]
@@ -197,7 +208,7 @@ def lists_same_layers(config: dict[str, Any], stored: StoredLayers) -> bool:
     names = plain(layer.name for layer in members)
     if not stored.by_class:
         return names == plain(stored.weights)
-    once = plain(layer.kind for layer in members if not layer.repeated)
+    once = plain(layer.kind for layer in _unshared(members))
     return once <= plain(stored.weights) <= plain(layer.kind for layer in members) and plain(stored.own_names) <= names
 
 
@@ -228,12 +239,17 @@ def _innermost(layer: LayerConfig, scopes: list[str]) -> LayerConfig | None:
     return found[0] if len(found) == 1 else None
 
 
+def _is_checked(layer: LayerConfig) -> bool:
+    return layer.built_in and (bool(_ALWAYS_WEIGHTED.fullmatch(layer.kind)) or layer.kind in _GATES)
+
+
 def _sizes_fit(layer: LayerConfig, tensors: list[Tensor]) -> bool:
     kind, options, kernel = layer.kind, layer.options, tensors[0].shape
-    if not (_ALWAYS_WEIGHTED.fullmatch(kind) or kind in _GATES) or tensors[0].dtype.kind != "float":
+    if tensors[0].dtype.kind != "float":  # quantised, and perhaps packed
         return True
     if kind == "batch_normalization":
-        return len(tensors) == 2 + (options.get("scale") is not False) + (options.get("center") is not False)
+        affine = [name for name in ("scale", "center") if options.get(name) is not False]
+        return bool(options.get("renorm")) or len(tensors) == 2 + len(affine)
     if kind == "embedding":
         return kernel == (options.get("input_dim"), options.get("output_dim"))
     units, window = options.get("units"), options.get("kernel_size")

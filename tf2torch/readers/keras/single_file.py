@@ -9,6 +9,7 @@ import h5py  # type: ignore[import-untyped, unused-ignore]
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.errors import SourceError
 from tf2torch.readers.keras import architecture, named, positional
+from tf2torch.readers.keras.config import parse_config
 from tf2torch.readers.keras.faults import parse_object
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
 from tf2torch.text import count, natural_key, printable, some
@@ -59,7 +60,7 @@ def open_architecture(path: Path) -> Checkpoint:
             try:
                 with ExitStack() as stack:
                     stored = architecture.stored_layers(scan_file(file, stack))
-                fault = architecture.misfit(config, stored) if any(stored.weights.values()) else "it holds no layers"
+                    fault = architecture.misfit(config, stored) if any(stored.weights.values()) else "it has no layers"
             except SourceError as error:
                 fault = str(error).rstrip(".")
             if fault:
@@ -83,6 +84,7 @@ def _own_config(contents: Contents) -> dict[str, Any] | None:
         return None
     try:
         config = parse_object("model_config", text)
+        parse_config(config)  # refuses one that nests too deep
     except SourceError:
         return {}
     return {**config, "keras_version": contents.text("", "keras_version"), "backend": contents.text("", "backend")}
