@@ -42,12 +42,11 @@ def name_tensors(contents: Contents, group: str) -> tuple[list[Tensor], list[str
     configs = _layer_configs(contents, notes)
     keras1 = (contents.text(group, "keras_version") or contents.text("", "keras_version") or "1").startswith("1")
     weights: list[tuple[str, Tensor]] = []
-    oddities: list[str] = []
+    has_keras1_names = False  # other programs leave the version out too
     for layer in dict.fromkeys([*(contents.texts(group, "layer_names") or []), _OWN_WEIGHTS]):
         stored = _listed(contents, f"{group}/{layer}".strip("/"), required=layer != _OWN_WEIGHTS)
         names = [_modernise(name, configs.get(layer)) if keras1 else name for name, _ in stored]
-        if names != [name for name, _ in stored]:
-            oddities = [_KERAS1_NOTE]
+        has_keras1_names |= names != [name for name, _ in stored]
         paths = names if layer == _OWN_WEIGHTS else _paths(layer, names, configs.get(layer))
         for (name, tensor), path in zip(stored, paths, strict=True):
             tensor.path = tensor.name = path
@@ -65,8 +64,9 @@ def name_tensors(contents: Contents, group: str) -> tuple[list[Tensor], list[str
     with_copies = [(name, tensor) for name, tensor in weights if tensor.role == "weight" or tensor.owner]
     weights = [(name, tensor) for name, tensor in weights if tensor.role == "weight"]
     link_named_slots(slots, weights)
-    if (theano := _by_theano(contents, group, keras1)) or keras1:
-        oddities += mark_kernels({t: _configs_around(t, configs) for _, t in with_copies}, keras1, theano)
+    oddities = [_KERAS1_NOTE] if has_keras1_names else []
+    if (theano := _by_theano(contents, group, has_keras1_names)) or has_keras1_names:
+        oddities += mark_kernels({t: _configs_around(t, configs) for _, t in with_copies}, has_keras1_names, theano)
     if oddities:
         notes.append(" ".join(oddities))
     add_wrapper_aliases([(tensor.path, tensor) for _, tensor in weights])
