@@ -10,7 +10,7 @@ import torch
 
 import tf2torch
 from tests.readers.test_keras import by_name, is_keras3, saved, weights_of
-from tests.support import assert_same_bits, assert_same_tensors, randomise
+from tests.support import assert_same_bits, assert_same_tensors, randomise, write_mapping
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.cli import main
 from tf2torch.readers.keras.config import parse_config
@@ -188,6 +188,18 @@ def test_a_layer_unfrozen_inside_a_frozen_model(keras3, rng, tmp_path):
     with saved(model, tmp_path / "m.keras") as checkpoint:
         for path, shadow in zip(paths, model.optimizer._model_variables_moving_average, strict=True):
             assert_same_bits(with_ema(checkpoint)[path], shadow.numpy())
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_schedule_free_optimizer_does_not_pass_for_adamw(keras3, rng, tmp_path, name):
+    model = chain(keras3, keras3.layers.Dense(20, name="fc"), shape=(30,))
+    model.compile(keras3.optimizers.ScheduleFreeAdamW(name=name), "mse", run_eagerly=True)
+    model.train_on_batch(rng.normal(size=(4, 30)), rng.normal(size=(4, 20)))
+    model.save_weights(tmp_path / "m.weights.h5")
+    net = torch.nn.ModuleDict({"fc": torch.nn.Linear(30, 20)})
+    mapping = write_mapping(tmp_path, "rules: [{from: fc, to: fc, layer: dense}]")
+    with pytest.raises(tf2torch.Tf2TorchError, match=r"(?i)schedule-?free.*fresh optimizer"):
+        tf2torch.load_optimizer(torch.optim.AdamW(net.parameters()), net, tmp_path / "m.weights.h5", mapping)
 
 
 def test_map_takes_a_subclassed_models_kernel_and_bias_together(keras, rng, tmp_path, monkeypatch):
