@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 
+_COMPARED_NAMES, _COMPARED_LENGTH = 50, 120
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -50,9 +52,18 @@ def number_ranges(numbers: Iterable[int]) -> str:
 
 
 def nearest(wanted: str, choices: Iterable[str], limit: int = 3) -> list[str]:
-    from difflib import get_close_matches
+    """A full comparison is slow, so it is kept for the ends of the names that have the most letters in common."""
+    from difflib import SequenceMatcher, get_close_matches
 
-    return get_close_matches(wanted, list(dict.fromkeys(choices)), n=limit, cutoff=0.5)
+    endings = {choice[-_COMPARED_LENGTH:]: choice for choice in choices}
+    matcher = SequenceMatcher(b=wanted[-_COMPARED_LENGTH:])
+
+    def letters_in_common(ending: str) -> float:
+        matcher.set_seq1(ending)
+        return matcher.quick_ratio()
+
+    likely = nlargest(_COMPARED_NAMES, endings, key=letters_in_common)
+    return [endings[ending] for ending in get_close_matches(wanted[-_COMPARED_LENGTH:], likely, n=limit, cutoff=0.5)]
 
 
 def did_you_mean(wanted: str, choices: Sequence[str]) -> str:

@@ -16,6 +16,10 @@ _BOOKKEEPING = re.compile(
 )
 
 
+# The edges of each node that lead towards a goal, in order, and whether each has reached it.
+Signposts = dict["Node", dict[str, bool]]
+
+
 def is_bookkeeping(name: str) -> bool:
     return _BOOKKEEPING.fullmatch(name) is not None
 
@@ -23,7 +27,7 @@ def is_bookkeeping(name: str) -> bool:
 class Node:
     """`parent` and `name` give a node's one main route, so the main routes form a tree."""
 
-    __slots__ = ("children", "name", "parent", "spellings", "tensor")
+    __slots__ = ("_first", "children", "name", "parent", "spellings", "tensor")
 
     def __init__(self, parent: Node | None = None, name: str = "") -> None:
         self.parent = parent
@@ -31,6 +35,7 @@ class Node:
         self.tensor: Tensor | None = None
         self.children: dict[str, Node] = {}
         self.spellings: dict[str, Node] = {}  # further ways to write the children's names
+        self._first: Tensor | None = None
 
     def child(self, name: str) -> Node | None:
         return self.children.get(name) or self.spellings.get(name)
@@ -59,24 +64,48 @@ class Node:
             node = node.parent
         return tuple(reversed(names))
 
-    def descendants(self) -> Iterator[tuple[tuple[str, ...], Node]]:
-        """This node and what lies below it, with the route from here.
+    def edges(self) -> Iterator[tuple[str, Node]]:
+        """Under every name that `child` answers to."""
+        for edges in (self.children, self.spellings, getattr(self.children, "aliases", {})):
+            yield from edges.items()
+
+    def listed(self, signposts: Signposts | None) -> dict[str, Node]:
+        if signposts is None:
+            return self.children
+        return {name: self.children[name] for name in signposts.get(self, ()) if name in self.children}
+
+    def descendants(self, signposts: Signposts | None = None) -> Iterator[tuple[tuple[str, ...], Node]]:
+        """This node and what lies below it, with the route from here. Signposts leave out what is off their way.
 
         Only main routes are followed: an edge back to the model must not make every weight count
         as part of one layer. A variable belongs to each object that holds it, though.
         """
-        pending: list[tuple[tuple[str, ...], Node]] = [((), self)]
+        pending: list[tuple[tuple[str, ...], Node, Signposts | None]] = [((), self, signposts)]
         while pending:
-            route, node = pending.pop()
+            route, node, posts = pending.pop()
             yield route, node
-            for name, child in reversed(node.children.items()):
+            for name, child in reversed(node.listed(posts).items()):
                 if child.parent is node and child.name == name:
-                    pending.append(((*route, name), child))
+                    pending.append(((*route, name), child, None if posts is None or posts[node][name] else posts))
                 elif child.tensor is not None and not is_bookkeeping(node.name):
                     yield (*route, name), child
 
+    def first_tensor(self) -> Tensor | None:
+        """The first of `tensors`. The scopes on the way remember it, since `**` asks each of them in turn."""
+        if self.tensor or self._first:
+            return self.tensor or self._first
+        for route, node in self.descendants():
+            if found := node.tensor or node._first:
+                scope = self
+                for name in route:
+                    scope._first, scope = found, scope.children[name]
+                return found
+        return None
+
     def leads_to_tensor(self) -> bool:
         """Object graphs also record layers without weights, which a mapping treats as absent."""
+        if self.first_tensor():
+            return True
         seen, pending = {self}, [self]
         while pending:
             node = pending.pop()

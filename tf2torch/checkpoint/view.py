@@ -18,6 +18,7 @@ from tf2torch.text import did_you_mean, nearest
 OWN_VALUE = ".ATTRIBUTES"
 MAX_PATH_DEPTH = 200
 MAX_TENSORS = 2_000_000
+_ENDINGS = 8  # a name answers to this many of its longest and of its shortest endings, which is all for real ones
 
 
 def check_tensor_count(location: object, number: int) -> None:
@@ -69,7 +70,9 @@ class Checkpoint(Mapping[str, Array]):
             if self.tensors.setdefault(tensor.path, tensor) is not tensor:
                 raise SourceError(f"{location} holds two tensors with the path {tensor.path}.")
             if max(tensor.path.count(separator), tensor.name.count(separator)) >= MAX_PATH_DEPTH:
-                raise SourceError(f"{location} has a path of more than {MAX_PATH_DEPTH} segments, which is refused.")
+                raise SourceError(
+                    f"{location} has a path of more than the limit of {MAX_PATH_DEPTH} segments: {tensor.path[:60]}…"
+                )
             check_tensor_count(location, len(self.tensors))
         self._graph = graph
         self._namespaces: list[Node] = []
@@ -187,7 +190,10 @@ class Checkpoint(Mapping[str, Array]):
 
     def _endings(self, names: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         named = ((self.split(name), t) for name, t in names)
-        return ((self.separator.join(name[at:]), t) for name, t in named for at in range(len(name) - 1))
+        for name, tensor in named:
+            for at in range(len(name) - 1):
+                if at < _ENDINGS or len(name) - at <= _ENDINGS:
+                    yield self.separator.join(name[at:]), tensor
 
     def _stored_keys(self) -> Node:
         keys = [(t.key, t) for t in self.tensors.values() if t.key]

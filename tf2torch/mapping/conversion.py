@@ -9,12 +9,15 @@ from tf2torch.checkpoint import Node
 from tf2torch.mapping.document import Rule
 from tf2torch.mapping.ops import Step
 from tf2torch.mapping.recipes import RECIPES, Layer, Misfit, Supplied
+from tf2torch.mapping.templates import CaptureError
 from tf2torch.plan import Remarks, Target, build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.text import count, did_you_mean, some
 
 _COMMON = ("dense", "conv", "batch_norm", "layer_norm")
+MAX_CHAINED_OPS = 250  # each takes a few frames of the stack
+MAX_PIECES = 100_000
 
 
 def join_keys(*parts: str) -> str:
@@ -48,7 +51,7 @@ def fitting_recipes(node: Node) -> list[str]:
 
 def _whole_tensor(node: Node) -> Expr:
     if node.tensor is None:
-        held = some(name for name, child in node.children.items() if child.tensors())
+        held = some(name for name, child in node.children.items() if child.first_tensor())
         raise Misfit(f"it is not one tensor, but holds {held or 'nothing'}")
     if not node.tensor.dtype.itemsize:
         raise Misfit(f"{node.tensor.dtype} tensors cannot be migrated")
@@ -105,9 +108,25 @@ def _renamed(name: str, rule: Rule) -> str:
 
 
 def _run(steps: Sequence[Step], values: list[Expr], wanted: int) -> list[Expr]:
+    measured: dict[int, tuple[Expr, int, int]] = {}
     for step in steps:
         values = step.apply(values, wanted)
+        for value in values:
+            _check_cost(value, measured)
     if len(values) != wanted:
         fix = "a `concat`" if len(values) > wanted else "a `split`, or write one rule for each"
         raise ShapeError(f"the rule makes {count(len(values), 'tensor')} for {count(wanted, 'target')}. Add {fix}.")
     return values
+
+
+def _check_cost(value: Expr, measured: dict[int, tuple[Expr, int, int]]) -> tuple[int, int]:
+    """The depth and size of the value's tree, which each `split` that is joined again multiplies."""
+    if id(value) not in measured:
+        inputs = [_check_cost(part, measured) for part in value.inputs()]
+        depth, size = max((deep + 1 for deep, _ in inputs), default=0), 1 + sum(size for _, size in inputs)
+        if depth > MAX_CHAINED_OPS:
+            raise CaptureError(f"the rule chains more than the limit of {MAX_CHAINED_OPS} ops. Combine some of them.")
+        if size > MAX_PIECES:
+            raise CaptureError(f"the rule's ops make more than the limit of {MAX_PIECES:,} pieces. Split less often.")
+        measured[id(value)] = value, depth, size  # holding the value keeps its id its own
+    return measured[id(value)][1:]

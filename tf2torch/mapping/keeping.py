@@ -7,14 +7,19 @@ from collections.abc import Mapping
 
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.model_check import Parameter
+from tf2torch.mapping.name_index import Names
 from tf2torch.mapping.problems import Problem
+from tf2torch.mapping.wildcards import Matcher, Wild
 from tf2torch.plan import Plan, Target
 from tf2torch.plan.expr import Held
 from tf2torch.text import some
 
 
-def key_glob(glob: str) -> re.Pattern[str]:
-    return re.compile(".*".join(map(re.escape, glob.split("*"))))
+def matching_keys(glob: str, keys: Names) -> list[str]:
+    """In order. `*` matches anything."""
+    pieces = [Wild("", "*") if piece[0] == "*" else piece for piece in re.findall(r"\*+|[^*]+", glob)]
+    matcher = Matcher(pieces, {})
+    return [key for key in min(map(keys.candidates, glob.split("*")), key=len) if matcher.split(key) is not None]
 
 
 def keep_own_values(plan: Plan, document: Document, model: Mapping[str, Parameter] | None) -> list[Problem]:
@@ -24,10 +29,9 @@ def keep_own_values(plan: Plan, document: Document, model: Mapping[str, Paramete
     if model is None:
         fault = f"`keep` takes {some(document.keep)} from the torch model. Pass --model."
         return [Problem(document.name, (fault,), "keep")]
-    faults, kept = [], []
+    faults, kept, names = [], [], Names(model)
     for glob in document.keep:
-        pattern = key_glob(glob)
-        keys = [key for key in model if pattern.fullmatch(key)]
+        keys = matching_keys(glob, names)
         faults += [] if keys else [f"`keep` names {glob}, but the model has no such key."]
         for key in (key for key in keys if key not in plan.targets):
             parameter = model[key]

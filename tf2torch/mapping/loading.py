@@ -7,7 +7,7 @@ from tf2torch.errors import MappingError
 from tf2torch.mapping import yaml_tree
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.grammar import Reader
-from tf2torch.mapping.problems import malformed, report
+from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, report
 from tf2torch.mapping.yaml_tree import Malformed
 from tf2torch.text import did_you_mean, nearest
 
@@ -31,7 +31,8 @@ def load_mapping(mapping: str | os.PathLike[str] | Document) -> Document:
     document = _load(path, name, (), set())
     for rule in document.all_rules():
         if rule.block and rule.block not in document.blocks:
-            hint = did_you_mean(rule.block, list(document.blocks)) if document.blocks else "Define it."
+            is_shown = document.blocks and len(document.problems) < SHOWN_OF_A_KIND
+            hint = did_you_mean(rule.block, list(document.blocks)) if is_shown else "Define it."
             document.problems.append(malformed(rule.where, f"there is no block `{rule.block}`. {hint}"))
     return document
 
@@ -50,7 +51,7 @@ def parse_mapping(text: str, name: str) -> Document:
 
 def _find(given: str, folder: Path, including: Path | None = None) -> tuple[Path, str]:
     """The file, and its name for messages. A file may include the shipped mapping whose name it shares."""
-    path, shipped = folder / Path(given).expanduser(), shipped_mappings()
+    path, shipped = folder / os.path.expanduser(given), shipped_mappings()
     name = next((name for name in (given, f"{given}.yaml") if name in shipped), None)
     if path.exists() and not path.is_dir() and not (name and path.resolve() == including):
         return path, path.name if path in shipped.values() else str(path)
@@ -68,7 +69,7 @@ def _load(path: Path, name: str, including: tuple[Path, ...], seen: set[Path]) -
         with path.open("rb") as file:
             data = file.read(MAX_FILE_SIZE + 1)
         if len(data) > MAX_FILE_SIZE:
-            raise Malformed((1, f"this is too large for a mapping (over {MAX_FILE_SIZE >> 20} MiB)."))
+            raise Malformed((1, f"this is over the limit of {MAX_FILE_SIZE >> 20} MiB for a mapping."))
         tree, duplicates = yaml_tree.parse(yaml_tree.decode(data))
         reader.note(Malformed(*duplicates))
         reader.read(tree)
@@ -86,8 +87,11 @@ def _load(path: Path, name: str, including: tuple[Path, ...], seen: set[Path]) -
             other, other_name = _find(given, path.parent, including[-1])
         except MappingError as error:
             raise report([malformed(where, str(error))]) from None
-        if other.resolve() in including or len(including) > MAX_INCLUDE_DEPTH:
+        if other.resolve() in including:
             raise report([malformed(where, f"including {given} leads in a circle. Remove one `include`.")])
+        if len(including) > MAX_INCLUDE_DEPTH:
+            fault = f"including {given} nests includes deeper than the limit of {MAX_INCLUDE_DEPTH}."
+            raise report([malformed(where, f"{fault} List the files side by side in one `include`.")])
         included.append(other.resolve())
         if other.resolve() not in seen:
             seen.add(other.resolve())

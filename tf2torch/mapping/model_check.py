@@ -38,8 +38,8 @@ def check_model(plan: Plan, model: Mapping[str, Parameter], where: str, excused:
     ]
     _resolve_ties(plan, model)
 
-    prefixes = tuple(f"{key}." if key else "" for key in excused)
-    missing = [key for key in model if key not in plan.targets and not f"{key}.".startswith(prefixes)]
+    open_keys, modules = set(excused), {key.rpartition(".")[0] for key in model}
+    missing = [key for key in model if key not in plan.targets and open_keys.isdisjoint(_with_its_modules(key))]
     unexpected: dict[str, list[Target]] = {}
     for key, target in plan.targets.items():
         if key not in model:
@@ -50,7 +50,7 @@ def check_model(plan: Plan, model: Mapping[str, Parameter], where: str, excused:
         if number < _SUGGESTED * 4 and (close := nearest(first.key, (missing or list(model))[:2000])):
             lines.append(f"Nearest: {', '.join(close)}")
         module, _, name = first.key.rpartition(".")
-        if first.layer and any(key.rpartition(".")[0] == module for key in model):
+        if first.layer and module in modules:
             lines.append(f"Give the module a {name}, or add `omit: {name}` and list {first.origin} under `ignore`.")
         else:
             lines.append("Correct `to`, or remove the rule and list its weights under `ignore`.")
@@ -62,6 +62,11 @@ def check_model(plan: Plan, model: Mapping[str, Parameter], where: str, excused:
         heading = f"{count(len(missing), 'key')} of the model would be missing, since no rule writes there:"
         problems.append(Problem(where, (heading, *listed, "Add a rule for each."), "missing key"))
     return problems
+
+
+def _with_its_modules(key: str) -> list[str]:
+    parts = key.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def _resolve_ties(plan: Plan, model: Mapping[str, Parameter]) -> None:

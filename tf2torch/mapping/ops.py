@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -57,9 +59,12 @@ def _rearrange(values: list[Expr], given: str | dict[str, Any]) -> list[Expr]:
 @_op("flip", ListOf(INTEGER, or_one=True))
 def _flip(values: list[Expr], axes: list[int]) -> list[Expr]:
     """Reverse one axis, or several."""
-    for axis in axes:
-        values = [build.flip(value, axis) for value in values]
-    return values
+
+    def flip(value: Expr) -> Expr:
+        turns = Counter(build.axis_of(value, axis) for axis in axes)
+        return reduce(build.flip, (axis for axis in turns if turns[axis] % 2), value)
+
+    return [flip(value) for value in values]
 
 
 _SELECTION = {"indices": ListOf(INTEGER), "drop": ListOf(INTEGER), "start": INTEGER, "stop": INTEGER}

@@ -8,40 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tf2torch.checkpoint import Node
-from tf2torch.checkpoint.namespace import is_bookkeeping
+from tf2torch.checkpoint.namespace import Signposts, is_bookkeeping
+from tf2torch.mapping.name_index import Landmark, RouteIndex
 from tf2torch.mapping.specs import Invalid
-from tf2torch.mapping.templates import (
-    CaptureError,
-    Captures,
-    Field,
-    Formula,
-    Tables,
-    escape_key,
-    require_table,
-    tokenize,
-)
+from tf2torch.mapping.templates import CaptureError, Captures, Field, Formula, Tables, escape_key, tokenize
+from tf2torch.mapping.wildcards import Matcher, Wild
 
-_MAX_MATCHES = 5_000_000
 _LAYER_NUMBER = re.compile(r"layer(_with_weights)?-\d+")
 
-
-@dataclass(frozen=True, slots=True)
-class _Wild:
-    name: str  # empty if nothing is captured
-    kind: str  # "", "*", "**", "int", "suffix", "a|b" or the name of a table
-
-    def regex(self, tables: Tables) -> str:
-        known = {"": ".+?", "*": ".*?", "**": ".*", "int": "[0-9]+", "suffix": "(?:_[0-9]+)?"}
-        if self.kind in known:
-            return known[self.kind]
-        options = self.kind.split("|") if "|" in self.kind else require_table(self.kind, tables)
-        return "|".join(re.escape(option.strip()) for option in options)
-
-    def value(self, matched: str) -> str:
-        return (matched.lstrip("_0") or "0") if self.kind in ("int", "suffix") else matched
-
-
-_Part = str | _Wild | Formula
+_Part = str | Wild | Formula
+_ANY_SEGMENTS = Wild("", "**")
 
 
 class Match(NamedTuple):
@@ -51,11 +27,22 @@ class Match(NamedTuple):
     incidental: bool = False  # a wildcard went through one of Keras' bookkeeping edges
 
 
+@dataclass
+class Search:
+    """What all lookups in one namespace share."""
+
+    separator: str
+    tables: Tables
+    max_matches: int
+    names_read: int = 0
+    index: RouteIndex | None = None
+
+
 class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
         self._parts = [part for token in tokenize("" if text == "." else text) for part in _parts_of(token)]
-        self.is_literal = not any(isinstance(part, _Wild) for part in self._parts)
+        self.is_literal = not any(isinstance(part, Wild) for part in self._parts)
         self._segments: dict[str, list[list[_Part]]] = {}
 
     def segments(self, separator: str) -> list[list[_Part]]:
@@ -68,32 +55,42 @@ class Pattern:
             self._segments[separator] = [[p for p in parts if p != ""] for parts in segments if self._parts]
         return self._segments[separator]
 
+    def ends_across_segments(self, separator: str) -> bool:
+        last = self.segments(separator)[-1:]
+        return any(isinstance(part, Wild) and part.kind == "**" for parts in last for part in parts)
+
     def match(
-        self, start: Node, separator: str, tables: Tables, outer: Captures, bound: Captures | None = None
+        self, start: Node, search: Search, outer: Captures, bound: Captures | None = None, tensors_only: bool = False
     ) -> list[Match]:
-        """`outer` captures are visible to formulas; `bound` ones must also recur with the same value."""
-        return self.match_as_far_as_possible(start, separator, tables, outer, bound, partial=False)[0]
+        """`outer` captures are visible to formulas; `bound` ones must also recur with the same value.
+
+        `tensors_only` allows a last `**` to leave out the scopes above the tensors.
+        """
+        matches = [Match((), start, dict(bound or {}))]
+        segments = self.segments(search.separator)
+        last_guided, signposts = _rarest_landmark(segments, search.index) if search.index else (-1, None)
+        for done, parts in enumerate(segments):
+            posts, is_last = signposts if done <= last_guided else None, done == len(segments) - 1
+            further = _step(matches, parts, search, outer, posts, tensors_only and is_last)
+            if not further and is_last and not parts:
+                break  # a trailing slash
+            if not further:
+                return []
+            matches = further
+        return _without_repeats(matches) if len(matches) > 1 else matches
 
     def match_as_far_as_possible(
-        self,
-        start: Node,
-        separator: str,
-        tables: Tables,
-        outer: Captures,
-        bound: Captures | None = None,
-        partial: bool = True,
+        self, start: Node, search: Search, outer: Captures, bound: Captures | None = None
     ) -> tuple[list[Match], int]:
         """The matches of the longest prefix that has any, and how many segments it has."""
         matches = [Match((), start, dict(bound or {}))]
-        segments = self.segments(separator)
+        segments = self.segments(search.separator)
         for done, parts in enumerate(segments):
-            further = _step(matches, parts, separator, tables, outer)
-            if not further and segments[done:] == [[]]:
-                break  # a trailing slash
-            if not further:
-                return (matches if partial else []), done
-            matches = further
-        return (_without_repeats(matches) if len(matches) > 1 else matches), len(segments)
+            further = _step(matches, parts, search, outer)
+            if not further and segments[done:] != [[]]:
+                return matches, done
+            matches = further or matches
+        return matches, len(segments)
 
     def segment_texts(self, separator: str) -> list[str]:
         return re.split(re.escape(separator) + r"(?![^{]*\})", self.text)
@@ -107,52 +104,125 @@ def escape_path(path: str) -> str:
 def _parts_of(token: str | Field) -> list[_Part]:
     if isinstance(token, str):
         pieces = re.findall(r"\*+|[^*]+", token)
-        return [_Wild("", piece[:2]) if piece.startswith("*") else piece for piece in pieces]
+        return [Wild("", piece[:2]) if piece.startswith("*") else piece for piece in pieces]
     name, colon, kind = (piece.strip() for piece in token.text.partition(":"))
     if name.isidentifier() and (kind or not colon):
-        return [_Wild(name, kind)]
+        return [Wild(name, kind)]
     if "|" in token.text:
-        return [_Wild("", token.text)]
+        return [Wild("", token.text)]
     if not token.text or colon:
         raise Invalid(f"cannot understand {{{token.text}}}. Name the capture, as in {{i}} or {{i:int}}.")
     return [Formula(token.text)]
 
 
-def _step(matches: list[Match], parts: list[_Part], separator: str, tables: Tables, outer: Captures) -> list[Match]:
-    wilds = [part for part in parts if isinstance(part, _Wild)]
+def _rarest_landmark(segments: list[list[_Part]], index: RouteIndex) -> tuple[int, Signposts | None]:
+    """The segment, from the first wildcard on, whose text the fewest names hold, and the ways to those names."""
+    first = next((at for at, parts in enumerate(segments) if any(isinstance(part, Wild) for part in parts)), None)
+    if first is None:
+        return -1, None
+    landmarks = [
+        (at, Landmark(part, len(parts) == 1))
+        for at, parts in enumerate(segments[first:], first)
+        for part in parts
+        if isinstance(part, str)
+    ]
+    if not landmarks:
+        return -1, None
+    at, landmark = min(landmarks, key=lambda found: len(index.passing(found[1])))
+    return at, index.signposts(landmark)
+
+
+def _step(
+    matches: list[Match],
+    parts: list[_Part],
+    search: Search,
+    outer: Captures,
+    signposts: Signposts | None = None,
+    tensors_only: bool = False,
+) -> list[Match]:
+    wilds = [part for part in parts if isinstance(part, Wild)]
     crosses = any(wild.kind == "**" for wild in wilds)
+    matchers: dict[tuple[str | Wild, ...], Matcher] = {}
     further: list[Match] = []
+    covered: set[object] = set()
     for match in matches:
-        pieces = [_piece(part, match.captures, outer, tables) for part in parts]
+        pieces = tuple([_piece(part, match.captures, outer, search.tables) for part in parts])
         if all(isinstance(piece, str) for piece in pieces):
-            route = tuple("".join(map(str, pieces)).split(separator))
+            route = tuple("".join(map(str, pieces)).split(search.separator))
             if node := match.node.find(route):
                 further.append(Match(match.route + route, node, match.captures, match.incidental))
-        elif crosses:
-            further += _across_segments(match, pieces, separator, tables)
-        else:
-            regex, named = _compile(pieces, tables), [p for p in pieces if isinstance(p, _Wild)]
-            for edges in (match.node.children, match.node.spellings):
-                found = [
-                    Match((*match.route, name), node, captures, match.incidental or _lists_again(name))
-                    for name, node in _one_name_each(edges, regex).items()
-                    if (captures := _capture(regex, named, name, match.captures)) is not None
-                ]
-                further += found
-                if found:
-                    break
-        if len(further) > _MAX_MATCHES:
-            raise CaptureError("the pattern matches too many routes. Spell out more of it.")
-    return further
+            continue
+        if pieces not in matchers:
+            matchers[pieces] = Matcher(pieces, search.tables, search.separator if crosses else "")
+        if not crosses:
+            further += _within_segment(match, matchers[pieces], search, signposts)
+        elif parts != [_ANY_SEGMENTS]:
+            further += _across_segments(match, matchers[pieces], search, signposts, tensors_only)
+        elif len(matches) == 1 or _identity(match) not in covered:  # else a match further up has reached all of it
+            below = list(_across_segments(match, matchers[pieces], search, signposts, tensors_only))
+            if len(matches) > 1:
+                covered.update(_identity(found) for found in below if not found.node.tensor)
+            further += below
+        if len(further) > search.max_matches:
+            raise CaptureError(
+                f"the pattern matches more than the limit of {search.max_matches:,} routes. Spell out more of it."
+            )
+    return _distinct(further) if wilds and len(matches) > 1 else further
+
+
+def _within_segment(match: Match, matcher: Matcher, search: Search, signposts: Signposts | None) -> list[Match]:
+    # Spellings count only where no child fits, which takes all the children to tell.
+    children = match.node.listed(None if match.node.spellings else signposts)
+    for edges in (children, match.node.spellings):
+        search.names_read += len(edges)
+        found = [
+            Match((*match.route, name), node, captures, match.incidental or _lists_again(name))
+            for name, node in _one_name_each(edges, matcher).items()
+            if (captures := matcher.capture(name, match.captures)) is not None
+        ]
+        if found:
+            return found
+    return []
+
+
+def _across_segments(
+    match: Match, matcher: Matcher, search: Search, signposts: Signposts | None, tensors_only: bool
+) -> Iterator[Match]:
+    for route, node in match.node.descendants(signposts):
+        search.names_read += 1
+        if node.tensor or not tensors_only:
+            captures = matcher.capture(search.separator.join(route), match.captures)
+            if captures is not None:
+                yield Match(match.route + route, node, captures, match.incidental)
+
+
+def _identity(match: Match) -> object:
+    return match.node, match.route, match.incidental, *match.captures.items()
+
+
+def _distinct(matches: list[Match]) -> list[Match]:
+    """Routes that meet again with the same captures go on as one, or each wildcard would multiply them."""
+    kept: dict[object, Match] = {}
+    for match in matches:
+        key = (match.node, match.incidental, *match.captures.items())
+        first = kept.setdefault(key, match)
+        if first.route != match.route and _is_main(match) and not _is_main(first):
+            kept[key] = match
+    return list(kept.values())
+
+
+def _is_main(match: Match) -> bool:
+    main = match.node.route()
+    return main[len(main) - len(match.route) :] == match.route
 
 
 def _lists_again(name: str) -> bool:
     return is_bookkeeping(name) and not _LAYER_NUMBER.fullmatch(name)
 
 
-def _one_name_each(edges: dict[str, Node], regex: re.Pattern[str]) -> dict[str, Node]:
+def _one_name_each(edges: dict[str, Node], matcher: Matcher) -> dict[str, Node]:
     """Keras also numbers a model's layers, twice. A number is passed over where a better name matches."""
-    fitting = {name: node for name, node in edges.items() if regex.fullmatch(name)}
+    fitting = {name: node for name, node in edges.items() if matcher.split(name) is not None}
     numbered = sorted((name for name in fitting if _LAYER_NUMBER.fullmatch(name)), key=len, reverse=True)
     if numbered:
         named = {node for name, node in fitting.items() if not _LAYER_NUMBER.fullmatch(name)}
@@ -164,42 +234,13 @@ def _one_name_each(edges: dict[str, Node], regex: re.Pattern[str]) -> dict[str, 
     return fitting
 
 
-def _piece(part: _Part, own: Captures, outer: Captures, tables: Tables) -> str | _Wild:
+def _piece(part: _Part, own: Captures, outer: Captures, tables: Tables) -> str | Wild:
     """What is already known becomes plain text, so that it is looked up instead of searched for."""
     if isinstance(part, Formula):
         return part.evaluate({**outer, **own}, tables)
-    if isinstance(part, _Wild) and part.name in own and not part.kind:
+    if isinstance(part, Wild) and part.name in own and not part.kind:
         return own[part.name]
     return part
-
-
-def _compile(pieces: list[str | _Wild], tables: Tables, any_but: str = "") -> re.Pattern[str]:
-    def regex(piece: str | _Wild) -> str:
-        if isinstance(piece, str):
-            return re.escape(piece)
-        within = any_but and piece.kind in ("", "*")
-        return f"([^{re.escape(any_but)}]{piece.regex(tables)[1:]})" if within else f"({piece.regex(tables)})"
-
-    return re.compile("".join(map(regex, pieces)), re.DOTALL)
-
-
-def _capture(regex: re.Pattern[str], wilds: list[_Wild], text: str, known: Captures) -> dict[str, str] | None:
-    found = regex.fullmatch(text)
-    if found is None:
-        return None
-    captures = dict(known)
-    for wild, matched in zip(wilds, found.groups(), strict=True):
-        if wild.name and captures.setdefault(wild.name, wild.value(matched)) != wild.value(matched):
-            return None
-    return captures
-
-
-def _across_segments(match: Match, pieces: list[str | _Wild], separator: str, tables: Tables) -> Iterator[Match]:
-    regex, wilds = _compile(pieces, tables, separator), [p for p in pieces if isinstance(p, _Wild)]
-    for route, node in match.node.descendants():
-        captures = _capture(regex, wilds, separator.join(route), match.captures)
-        if captures is not None:
-            yield Match(match.route + route, node, captures, match.incidental)
 
 
 def _without_repeats(matches: list[Match]) -> list[Match]:
@@ -208,10 +249,9 @@ def _without_repeats(matches: list[Match]) -> list[Match]:
     for match in matches:
         by_node.setdefault(match.node, []).append(match)
     kept: list[Match] = []
-    for node, routes in by_node.items():
+    for routes in by_node.values():
         if len(routes) > 1:
-            main = node.route()
-            routes.sort(key=lambda match: main[len(main) - len(match.route) :] != match.route)
+            routes.sort(key=lambda match: not _is_main(match))
             routes = [match for match in routes if not match.incidental] or routes[:1]
             routes = list({tuple(match.captures.items()): match for match in reversed(routes)}.values())[::-1]
         kept += routes

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.dtypes import DType
 from tf2torch.mapping.document import Document, Layout
 from tf2torch.mapping.keeping import keep_own_values
 from tf2torch.mapping.model_check import Parameter, check_model
+from tf2torch.mapping.name_index import Names
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem, malformed, report
 from tf2torch.mapping.resolver import Resolver, Scope
@@ -19,6 +21,8 @@ from tf2torch.mapping.templates import CaptureError
 from tf2torch.mapping.undecided import still_undecided, undecided_problem
 from tf2torch.plan import Plan, Target, build
 from tf2torch.text import count, group_paths, natural_key, some
+
+_HINTS = 3
 
 
 def make_plan(
@@ -67,7 +71,7 @@ def make_plan(
     if undecided:
         problems.append(undecided_problem(document, undecided, len(left_over)))
     elif left_over:
-        problems.append(_left_over(document, checkpoint, left_over, walker.passed_over))
+        problems.append(_left_over(document, checkpoint, left_over, walker.why_passed_over(left_over)))
     problems += keep_own_values(plan, document, model)
     if model is not None:
         biases.supply_zeros(plan, model)
@@ -162,7 +166,7 @@ def _counted_twice(plan: Plan) -> list[Problem]:
 
 
 def _left_over(
-    document: Document, checkpoint: Checkpoint, tensors: list[Tensor], passed_over: Mapping[Tensor, str]
+    document: Document, checkpoint: Checkpoint, tensors: list[Tensor], passed_over: Iterable[str]
 ) -> Problem:
     lines = [f"{count(len(tensors), 'weight')} of the source {'is' if len(tensors) == 1 else 'are'} not mapped:"]
     for line in group_paths([tensor.path for tensor in tensors], checkpoint.separator):
@@ -170,16 +174,20 @@ def _left_over(
             line += f"  {tensor.shape}" + (f"  named {tensor.name}" if tensor.name not in ("", line) else "")
             line += "" if tensor.dtype.itemsize else "  (not a plain tensor, so it can only be ignored)"
         lines.append(f"  {line}")
-    lines += list(dict.fromkeys(passed_over[tensor] for tensor in tensors if tensor in passed_over))[:3]
-    lines += filter(None, (_ignore_hint(pattern, tensors, checkpoint.separator) for pattern in document.ignore))
+    lines += islice(passed_over, _HINTS)
+    lines += islice(_ignore_hints(document.ignore, tensors, checkpoint.separator), _HINTS)
     lines.append("Add rules for them, or list them under `ignore` to leave them behind.")
     return Problem(document.name, tuple(lines), "not mapped")
 
 
-def _ignore_hint(pattern: Pattern, tensors: list[Tensor], separator: str) -> str | None:
-    prefix = pattern.text.rstrip("*").removesuffix(separator) + separator
-    if not any(t.path.startswith(prefix) or separator + prefix in separator + t.name for t in tensors):
-        return None
-    if pattern.text == f"{prefix}**":
-        return f"These are the model's own weights, though stored under {prefix}. To ignore them, use their names."
-    return f'`ignore` has {pattern.text}; to ignore all below it, write "{prefix}**".'
+def _ignore_hints(patterns: list[Pattern], tensors: list[Tensor], separator: str) -> Iterator[str]:
+    paths, names = Names(t.path for t in tensors), Names(separator + t.name for t in tensors if t.name)
+    for pattern in patterns:
+        prefix = pattern.text.rstrip("*").removesuffix(separator) + separator
+        in_paths = any(path.startswith(prefix) for path in paths.candidates(prefix))
+        if not in_paths and not any(separator + prefix in name for name in names.candidates(separator + prefix)):
+            continue
+        if pattern.text == f"{prefix}**":
+            yield f"These are the model's own weights, though stored under {prefix}. To ignore them, use their names."
+        else:
+            yield f'`ignore` has {pattern.text}; to ignore all below it, write "{prefix}**".'

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tf2torch.errors import MappingError
 from tf2torch.text import count, printable, some
 
-_SHOWN_OF_A_KIND = 12
+SHOWN_OF_A_KIND = 12
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ def report(problems: Sequence[Problem], notes: Sequence[str] = ()) -> MappingErr
     of_kind: dict[str, list[str]] = {}
     for (where, _), (first, *others) in groups.items():
         of_kind.setdefault(first.kind, []).append(where)
-        if len(of_kind[first.kind]) <= _SHOWN_OF_A_KIND:
+        if len(of_kind[first.kind]) <= SHOWN_OF_A_KIND:
             lines = [f"{where}: {first.lines[0]}", *(f"  {line}" for line in first.lines[1:])]
             if others:
                 lines.append(f"  The same goes for {some(other.subject for other in others)}.")
             paragraphs.append(lines)
     for kind, places in of_kind.items():
-        if rest := places[_SHOWN_OF_A_KIND:]:
+        if rest := places[SHOWN_OF_A_KIND:]:
             paragraphs.append([f"{count(len(rest), 'more problem')} of this kind ({kind}): {some(rest, 8)}."])
     if len(groups) > 1:
         paragraphs.insert(0, [f"The mapping has {count(len(groups), 'problem')}."])

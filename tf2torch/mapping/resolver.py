@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
-from tf2torch.mapping.patterns import Match, Pattern, escape_path
+from tf2torch.checkpoint.view import MAX_PATH_DEPTH
+from tf2torch.mapping.name_index import RouteIndex
+from tf2torch.mapping.patterns import Match, Pattern, Search, escape_path
 from tf2torch.mapping.specs import Invalid
 from tf2torch.mapping.templates import CaptureError, Captures, Tables
 from tf2torch.text import nearest
+
+MIN_MATCH_LIMIT, MAX_MATCHES = 100_000, 5_000_000
+_READINGS_BEFORE_INDEX = 16
 
 
 @dataclass(frozen=True)
@@ -20,13 +25,15 @@ class Scope:
     key: str = ""
     captures: Captures = field(default_factory=dict)
     blocks: tuple[tuple[str, Node], ...] = ()  # those entered so far, and where
+    is_repeat: bool = False  # the last of them has been applied there before
 
 
 class Resolver:
     def __init__(self, checkpoint: Checkpoint, tables: Tables) -> None:
         self.checkpoint = checkpoint
-        self._tables = tables
         self._separator = checkpoint.separator
+        self._tables = tables
+        self._searches: dict[Node, Search] = {}
 
     def join(self, route: tuple[str, ...]) -> str:
         return self._separator.join(route)
@@ -34,10 +41,18 @@ class Resolver:
     def spell(self, pattern: Pattern, scope: Scope) -> str:
         return self.join(scope.route if pattern.text == "." else (*scope.route, pattern.text))
 
-    def matches(self, pattern: Pattern, scope: Scope, bound: Captures | None = None) -> Iterator[list[Match]]:
-        """The matches in each namespace that has any, strongest first, with routes from the root."""
-        for start in self._starts(scope):
-            found = pattern.match(start, self._separator, self._tables, scope.captures, bound)
+    def matches(
+        self, pattern: Pattern, scope: Scope, bound: Captures | None = None, wants_tensors: bool = False
+    ) -> Iterator[list[Match]]:
+        """The matches in each namespace that has any, strongest first, with routes from the root.
+
+        With `wants_tensors`, scopes may be left out where weights match.
+        """
+        wants_tensors = wants_tensors and pattern.ends_across_segments(self._separator)
+        for start, search in self._starts(scope):
+            found = pattern.match(start, search, scope.captures, bound, wants_tensors)
+            if wants_tensors and not any(m.node.tensor and m.node.tensor.role == "weight" for m in found):
+                found = pattern.match(start, search, scope.captures, bound)
             if found := [match for match in found if match.node.leads_to_tensor()]:
                 yield [match._replace(route=scope.route + match.route) for match in found]
 
@@ -45,7 +60,7 @@ class Resolver:
         return any(self.matches(pattern, Scope()))
 
     def tensors(self, pattern: Pattern) -> list[Tensor]:
-        for found in self.matches(pattern, Scope()):
+        for found in self.matches(pattern, Scope(), wants_tensors=True):
             if tensors := [match.node.tensor for match in found if match.node.tensor]:
                 return tensors
         return []
@@ -53,14 +68,14 @@ class Resolver:
     def nearest(self, pattern: Pattern, scope: Scope, bound: Captures | None = None) -> list[str]:
         """Paths like the pattern: where it goes wrong, then anywhere."""
         texts, candidates = pattern.segment_texts(self._separator), []
-        for start in self._starts(scope, listed_only=True):
-            found, done = pattern.match_as_far_as_possible(start, self._separator, self._tables, scope.captures, bound)
+        for start, search in self._starts(scope, listed_only=True):
+            found, done = pattern.match_as_far_as_possible(start, search, scope.captures, bound)
             for match in found[:1] if done < len(texts) else []:
                 names = [name for name, child in match.node.children.items() if child.leads_to_tensor()]
                 for name in nearest(texts[done], names[:2000], 3) or names[:3]:
                     route = (*scope.route, *texts[:done], name)
                     rest = texts[done + 1 :]
-                    fits = self._continues(match, (escape_path(name), *rest), scope)
+                    fits = self._continues(match, (escape_path(name), *rest), scope, search)
                     candidates.append(self.join((*route, *rest) if fits else route))
         wanted, last = self.spell(pattern, scope), texts[-1]
         for namespace in list(self.checkpoint.namespaces())[:2]:
@@ -69,16 +84,26 @@ class Resolver:
         candidates = [path for path in dict.fromkeys(candidates) if path != wanted]
         return nearest(wanted, candidates) or candidates[:3]
 
-    def _continues(self, match: Match, texts: tuple[str, ...], scope: Scope) -> bool:
+    def _continues(self, match: Match, texts: tuple[str, ...], scope: Scope, search: Search) -> bool:
         try:
-            rest = Pattern(self.join(texts))
-            return bool(rest.match(match.node, self._separator, self._tables, scope.captures, match.captures))
+            return bool(Pattern(self.join(texts)).match(match.node, search, scope.captures, match.captures))
         except (CaptureError, Invalid):  # the rest may need a capture from the segment that was replaced
             return False
 
-    def _starts(self, scope: Scope, listed_only: bool = False) -> Iterator[Node]:
+    def _starts(self, scope: Scope, listed_only: bool = False) -> Iterator[tuple[Node, Search]]:
         for rank, namespace in enumerate(self.checkpoint.namespaces()):
             if (start := namespace.find(scope.route)) is not None:
-                yield start
+                yield start, self._search(namespace)
             if listed_only and rank == 2:
                 return
+
+    def _search(self, namespace: Node) -> Search:
+        """A namespace is indexed once wildcards have read it several times over."""
+        tensors = len(self.checkpoint.tensors)
+        if namespace not in self._searches:
+            limit = min(MIN_MATCH_LIMIT + MAX_PATH_DEPTH * tensors, MAX_MATCHES)
+            self._searches[namespace] = Search(self._separator, self._tables, limit)
+        search = self._searches[namespace]
+        if search.index is None and search.names_read > _READINGS_BEFORE_INDEX * tensors:
+            search.index = RouteIndex(namespace)
+        return search

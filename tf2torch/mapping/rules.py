@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.mapping.conversion import convert, fitting_recipes, join_keys
 from tf2torch.mapping.document import Document, Rule
 from tf2torch.mapping.patterns import Match, Pattern
-from tf2torch.mapping.problems import Problem, malformed
+from tf2torch.mapping.problems import Problem, malformed, report
 from tf2torch.mapping.recipes import Layer, Misfit
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.stated_biases import with_bias
@@ -20,6 +20,7 @@ from tf2torch.plan.build import ShapeError
 from tf2torch.text import some
 
 MAX_BLOCK_DEPTH = 100
+MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the source again
 _EXPLAINED = 40  # searching for near paths is slow, and a report shows only so many
 
 
@@ -50,17 +51,17 @@ class RuleWalker:
         self._document = document
         self._resolver = resolver
         self._taken: list[Match] = []
-        self.passed_over: dict[Tensor, str] = {}  # why a pattern that reached a tensor left it
+        self._passed_over: list[tuple[Node, str]] = []
+        self._entered: set[tuple[str, Node]] = set()
+        self._repeats = 0
+        self._reached: dict[str, set[str]] = {}
 
     def walk(self, rules: Sequence[Rule]) -> Outcome:
         outcome = self._apply_all(rules, Scope())
         # The levels of a recursive structure differ, so each of its rules need only match on one.
-        recursive = {
-            rule for name, block in self._document.blocks.items() if self._leads_to(name, name) for rule in block
-        }
         explained: set[Rule] = set()
         for rule, pattern, scope, bound in outcome.unmatched:
-            if rule in recursive and (rule in outcome.matched or self._recurses(rule, scope)):
+            if self._is_recursive(scope) and (rule in outcome.matched or self._recurses(rule, scope)):
                 continue
             path = self._resolver.spell(pattern, scope)
             lines = [f"{path} matches nothing in the source."]
@@ -72,6 +73,16 @@ class RuleWalker:
                 lines.append("Correct the path (`tf2torch tree` lists them), or add `optional: true`.")
             outcome.problems.append(Problem(rule.where, tuple(lines), "no such path", path))
         return outcome
+
+    def why_passed_over(self, tensors: Collection[Tensor]) -> Iterator[str]:
+        """Why patterns that reached these tensors left them, the innermost reasons first."""
+        unexplained = set(tensors)
+        for node, why in reversed(self._passed_over):
+            if held := unexplained.intersection(node.tensors()):
+                unexplained -= held
+                yield why
+            if not unexplained:
+                return
 
     def ambiguities(self) -> list[str]:
         """A note on paths that are also the name of another layer: the path won, and may not have been meant."""
@@ -89,14 +100,29 @@ class RuleWalker:
             return []
         return [f"Took as a path what is also another layer's name: {some(twice)}. Check that this was meant."]
 
+    def _count_repeats(self, rule: Rule, scope: Scope, number: int) -> None:
+        """Blocks that each use the next one twice would otherwise never finish."""
+        if scope.is_repeat:
+            self._repeats += number
+            if self._repeats > MAX_REPEATS:
+                message = (
+                    f"blocks apply their rules to the same paths again more than the limit of {MAX_REPEATS:,} times. "
+                    "Give the rules that use a block a deeper `from`."
+                )
+                raise report([*self._document.problems, malformed(rule.where, message)])
+
     def _leads_to(self, start: str, goal: str) -> bool:
-        seen: set[str] = set()
-        pending = [start]
-        while pending:
-            used = {rule.block for rule in self._document.blocks.get(pending.pop(), []) if rule.block}
-            pending += used - seen
-            seen |= used
-        return goal in seen
+        if start not in self._reached:
+            seen = self._reached[start] = set()
+            pending = [start]
+            while pending:
+                used = {rule.block for rule in self._document.blocks.get(pending.pop(), []) if rule.block}
+                pending += used - seen
+                seen |= used
+        return goal in self._reached[start]
+
+    def _is_recursive(self, scope: Scope) -> bool:
+        return bool(scope.blocks) and self._leads_to(scope.blocks[-1][0], scope.blocks[-1][0])
 
     def _recurses(self, rule: Rule, scope: Scope) -> bool:
         return bool(rule.block) and self._leads_to(rule.block, scope.blocks[-1][0])
@@ -104,6 +130,7 @@ class RuleWalker:
     def _apply_all(self, rules: Sequence[Rule], scope: Scope) -> Outcome:
         outcome = Outcome()
         for rule in rules:
+            self._count_repeats(rule, scope, 1)
             try:
                 outcome.add(self._apply(rule, scope))
             except CaptureError as error:
@@ -118,8 +145,10 @@ class RuleWalker:
             made = self._apply_to(rule, scope, Match(scope.route, Node(), {}))
             return Outcome(made.targets, made.overrides, made.problems)
         pattern = rule.sources[0]
+        takes_tensors = not (rule.layer or rule.block or pattern.is_literal)
         misfit: tuple[Match, Misfit] | None = None
-        for matches in self._resolver.matches(pattern, scope):
+        for matches in self._resolver.matches(pattern, scope, wants_tensors=takes_tensors):
+            self._count_repeats(rule, scope, len(matches))
             outcome = Outcome()
             for match in matches if pattern.is_literal else _weights_first(matches):
                 try:
@@ -127,20 +156,21 @@ class RuleWalker:
                 except Misfit as reason:
                     if pattern.is_literal:
                         return self._misfit(rule, scope, match, reason)
-                    if tensors := match.node.tensors():
+                    if match.node.first_tensor():
                         misfit = misfit or (match, reason)
-                        why = f"{rule.where} passed over {self._resolver.join(match.route)}: {reason}."
-                        self.passed_over |= dict.fromkeys(tensors if rule.layer else [], why)
+                        if rule.layer:
+                            why = f"{rule.where} passed over {self._resolver.join(match.route)}: {reason}."
+                            self._passed_over.append((match.node, why))
                     continue
                 if made.matched or pattern.is_literal:
                     outcome.add(made)
-                elif made.unmatched and not misfit and match.node.tensors():
+                elif made.unmatched and not misfit and match.node.first_tensor():
                     misfit = match, Misfit(f"it holds nothing that the block `{rule.block}` names")
             if outcome.matched or pattern.is_literal:
                 return outcome
         if rule.optional:
             return Outcome()
-        if misfit and not (scope.blocks and self._leads_to(scope.blocks[-1][0], scope.blocks[-1][0])):
+        if misfit and not self._is_recursive(scope):
             return Outcome(problems=self._misfit(rule, scope, *misfit).problems)
         return Outcome(unmatched=[(rule, pattern, scope, {})])
 
@@ -194,11 +224,16 @@ class RuleWalker:
 
     def _enter(self, rule: Rule, scope: Scope, match: Match) -> Outcome:
         entry = (rule.block, match.node)
-        if entry in scope.blocks or len(scope.blocks) >= MAX_BLOCK_DEPTH:
+        if entry in scope.blocks:
             message = f"the block `{rule.block}` uses itself without end. Give the rule a deeper `from`."
             return Outcome(problems=[malformed(rule.where, message)], matched={rule})
+        if len(scope.blocks) >= MAX_BLOCK_DEPTH:
+            message = f"blocks nest deeper than the limit of {MAX_BLOCK_DEPTH} here. Merge some of them."
+            raise report([*self._document.problems, malformed(rule.where, message)])
         captures = {**scope.captures, **match.captures}
         inner = Scope(match.route, self._keys(rule, scope, match)[0], captures, (*scope.blocks, entry))
+        inner = replace(inner, is_repeat=entry in self._entered)
+        self._entered.add(entry)
         outcome = self._apply_all(self._document.blocks[rule.block], inner)
         if outcome.matched:
             outcome.matched.add(rule)
@@ -226,5 +261,5 @@ def _weights_first(matches: list[Match]) -> list[Match]:
 
 def _holds_only_slots(node: Node) -> bool:
     """Some files repeat the model's layers under the optimizer, as in Adam/m/dense/kernel."""
-    roles = (below.tensor.role for _, below in node.descendants() if below.tensor)
-    return next(roles, None) == "optimizer" and all(role == "optimizer" for role in roles)
+    first = node.first_tensor()
+    return bool(first and first.role == "optimizer") and all(tensor.role == "optimizer" for tensor in node.tensors())

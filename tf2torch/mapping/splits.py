@@ -9,8 +9,9 @@ from itertools import accumulate
 from typing import Any
 
 from tf2torch.mapping.document import Document, Split
-from tf2torch.mapping.keeping import key_glob
-from tf2torch.mapping.problems import Problem, report
+from tf2torch.mapping.keeping import matching_keys
+from tf2torch.mapping.name_index import Names
+from tf2torch.mapping.problems import SHOWN_OF_A_KIND, Problem, report
 from tf2torch.mapping.seams import joined_lengths
 from tf2torch.plan import Plan, Target, build
 from tf2torch.plan.build import ShapeError
@@ -83,16 +84,20 @@ def fused_keys(document: Document, plan: Plan, cut_axes: Mapping[str, set[int]])
 def _choose(splits: list[Split], plan: Plan) -> tuple[dict[str, Split], list[Problem]]:
     chosen: dict[str, Split] = {}
     problems = []
-    modules = {key: key.rpartition(".")[0] or "." for key in plan.targets}
+    modules: dict[str, list[str]] = {}
+    for key in plan.targets:
+        modules.setdefault(key.rpartition(".")[0] or ".", []).append(key)
+    key_names, module_names = Names(plan.targets), Names(modules)
     for split in splits:
-        fits = key_glob(split.glob).fullmatch
-        keys = [key for key, module in modules.items() if fits(key) or (split.kind and fits(module))]
+        keys, held = matching_keys(split.glob, key_names), matching_keys(split.glob, module_names)
+        if split.kind:
+            keys += [key for module in held for key in modules[module]]
         chosen |= dict.fromkeys(keys, split)
         if not keys:
-            if any(map(fits, modules.values())):
+            if held:
                 fix = "It names a module, so add `split: column` or `split: row`, which says what its bias does."
             else:
-                close = nearest(split.glob, [*modules.values(), *modules][:2000])
+                close = nearest(split.glob, [*modules, *plan.targets][:2000]) if len(problems) < SHOWN_OF_A_KIND else []
                 fix = f"Nearest: {', '.join(close)}" if close else "`--dry-run` lists the keys."
             problems.append(Problem(split.where, (f"{split.glob} matches no key that is written.", fix), "split"))
     return chosen, problems

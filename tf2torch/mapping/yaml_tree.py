@@ -15,6 +15,7 @@ import yaml
 
 MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 1_000_000
+_TOO_DEEP = f"the file nests more than the limit of {MAX_DEPTH} levels."
 
 
 class Malformed(Exception):
@@ -82,7 +83,7 @@ class _Builder:
             deepest = max((item.depth for item in items), default=0)
             value = Value(line, content, 1 + sum(item.size for item in items), 1 + deepest)
         if depth + value.depth > MAX_DEPTH:
-            raise Malformed((line, f"the file nests more than {MAX_DEPTH} levels deep."))
+            raise Malformed((line, _TOO_DEEP))
         if event.anchor and not isinstance(event, yaml.AliasEvent):
             self._anchors[event.anchor] = value
         return value
@@ -121,7 +122,10 @@ class _Builder:
 def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     mark = error.problem_mark or error.context_mark
     number = min(mark.line if mark else 0, len(lines) - 1)
-    unquoted = re.sub(r"\"[^\"]*\"|'[^']*'|\s#.*", "", lines[number])
+    if "nesting depth" in str(error.problem):  # the scanner reads ahead, and can meet its own limit first
+        return number + 1, _TOO_DEEP
+    column = mark.column if mark else 0
+    unquoted = re.sub(r"\"[^\"]*\"|'[^']*'|\s#.*", "", lines[number][max(column - 500, 0) : column + 500])
     if found := re.search(r"[^\s,\[{]*\{[^{}\s,]*\}[^\s,\]]*", unquoted):
         path = found[0][:-1] if found[0].count("}") > found[0].count("{") else found[0]
         fix = f'YAML treats braces specially, so quote the path: "{path}".'

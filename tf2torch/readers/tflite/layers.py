@@ -25,7 +25,7 @@ _LINEAR: dict[int, tuple[int | None, int, int | None]] = {
     ops.TRANSPOSE_CONV_3D: (3, -2, 4),
     ops.BATCH_MATMUL: (None, -1, None),
 }
-_RESHAPES = frozenset({22, 43, 70})  # RESHAPE, SQUEEZE and EXPAND_DIMS
+_RESHAPES = frozenset({22, 37, 43, 70})  # RESHAPE, BATCH_TO_SPACE_ND, SQUEEZE and EXPAND_DIMS
 _MAX_RESHAPES = 4
 _SHAPE = 0  # field of Tensor
 _MADE_UP = re.compile(r"((arith|std)\.constant|tfl\.pseudo_\w+|Const|Variable|unnamed)[\d_#.]*(/read.*)?")
