@@ -16,7 +16,7 @@ Pairing = Callable[[Sequence[Shape]], list[list[Tensor]]]
 
 _CLASS_NAMES = (
     "Adam AdamW SGD RMSprop Adadelta Adafactor Adagrad Adamax AdaBelief AdamWeightDecay Ftrl Lamb LARS LazyAdam Lion "
-    "Muon Nadam NovoGrad RectifiedAdam SGDW Yogi"
+    "Muon Nadam NovoGrad RectifiedAdam ScheduleFreeAdamW SGDW Yogi"
 )
 _CLASSES = {name.lower(): name for name in _CLASS_NAMES.split()} | {"momentum": "SGD"}
 

@@ -63,13 +63,6 @@ class Tensor:
             raise SourceError(f"{self.path}: {error}") from None
         return out
 
-    def mapped(self) -> Array | None:
-        """All of it, checked and read-only, if its storage can offer that without a copy."""
-        try:
-            return self.storage.mapped() if hasattr(self.storage, "mapped") else None
-        except SourceError as error:
-            raise SourceError(f"{self.path}: {error}") from None
-
     def verify(self) -> None:
         try:
             self.storage.verify()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tf2torch.checkpoint import Node
+from tf2torch.checkpoint import Node, layouts
 from tf2torch.mapping.document import Rule
 from tf2torch.mapping.ops import Step
 from tf2torch.mapping.recipes import RECIPES, Layer, Misfit, Supplied
@@ -85,6 +85,8 @@ def _convert_layer(
         values = [part.value if isinstance(part, Supplied) else part for part in parts]
         supplied = all(isinstance(part, Supplied) for part in parts)
         steps = rule.steps.get(name, []) if isinstance(rule.steps, dict) else rule.steps
+        if any(step.name == "flip" and {2, 3, 4, -1, -2} & {*step.argument} for step in steps):
+            values = [_still_mirrored(value, remarks) for value in values]
         if supplied and not values[0].shape and not (isinstance(rule.steps, dict) and steps):
             results, steps = values[:1] * len(keys), []  # a counter has no axes to follow the others'
         else:
@@ -100,6 +102,15 @@ def _convert_layer(
             for key, value in zip(keys, results, strict=True)
         ]
     return targets
+
+
+def _still_mirrored(weight: Expr, remarks: Remarks) -> Expr:
+    """A rule that flips the window of a Theano kernel does the recipe's work, which must not be done twice."""
+    if any(layouts.mirrored_axes(tensor.layout) for tensor in weight.sources()):
+        remarks.notes.append("The rule flips the window of Theano's kernel itself, so `layer` left it as stored.")
+        for axis in range(2, weight.ndim):
+            weight = build.flip(weight, axis)
+    return weight
 
 
 def _renamed(name: str, rule: Rule) -> str:

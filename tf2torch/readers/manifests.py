@@ -10,7 +10,9 @@ from tf2torch.errors import SourceError
 MAX_JSON_SIZE = 256 << 20
 
 
-def parse_json(data: bytes, path: Path) -> dict[str, Any]:
+def parse_json(data: bytes, path: Path, list_key: str = "") -> dict[str, Any]:
+    """With `list_key`, a bare list is taken to stand under that key."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             raise ValueError("a key appears twice")
@@ -20,6 +22,8 @@ def parse_json(data: bytes, path: Path) -> dict[str, Any]:
         document = json.loads(data, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{path} is cut off or corrupt: its JSON is invalid ({error}). Fetch it again.") from None
+    if list_key and isinstance(document, list):
+        return {list_key: document}
     if not isinstance(document, dict):
         raise SourceError(f"{path} is corrupt: its JSON is not an object. Fetch it again.")
     return document
@@ -33,14 +37,14 @@ def check_json_size(label: object, size: int) -> None:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, list_key: str = "") -> dict[str, Any]:
     check_json_size(path, path.stat().st_size)
-    return parse_json(path.read_bytes(), path)
+    return parse_json(path.read_bytes(), path, list_key)
 
 
 def shard_names(path: Path) -> list[str]:
     """The files that a Hugging Face index, a Keras `.weights.json` or a TF.js model names. Not yet checked."""
-    document = read_json(path)
+    document = read_json(path, list_key="weightsManifest")
     weight_map, groups = document.get("weight_map"), document.get("weightsManifest")
     entries = list(weight_map.values()) if isinstance(weight_map, dict) else []
     entries += [group.get("paths") for group in groups if isinstance(group, dict)] if isinstance(groups, list) else []

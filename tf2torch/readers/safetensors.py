@@ -12,7 +12,7 @@ from tf2torch.dtypes import DTYPES, SAFETENSORS_NAMES, DType
 from tf2torch.errors import SourceError
 from tf2torch.readers.guards import check_rank
 from tf2torch.readers.manifests import check_json_size, parse_json
-from tf2torch.readers.record import recorded_checksums
+from tf2torch.readers.record import check_against_record, recorded_checksums
 from tf2torch.readers.storage import RawStorage, UnreadableStorage
 
 _DTYPES = {stored: DTYPES[name] for name, stored in SAFETENSORS_NAMES.items()}
@@ -30,6 +30,7 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
     header = parse_json(text, path)
     header.pop("__metadata__", None)
     check_tensor_count(path, len(header))
+    is_alone = checksums is None
     checksums = recorded_checksums(path) if checksums is None else checksums
 
     tensors, spans = [], []
@@ -57,6 +58,8 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
         end = stop
     if start + end > size:
         raise SourceError(f"{path} is cut off: it has {size:,} of {start + end:,} bytes. Fetch it again.")
+    if is_alone:
+        check_against_record({path: tensors})
     return Checkpoint(path, "safetensors", tensors, separator=".")
 
 

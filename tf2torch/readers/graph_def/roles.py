@@ -5,7 +5,7 @@ import re
 from tf2torch.checkpoint import Role, Tensor
 from tf2torch.readers.graph_def.flow import Arrival, Flow
 from tf2torch.readers.graph_def.graph import GraphNode
-from tf2torch.readers.name_roles import role_of_lone_tensor
+from tf2torch.readers.name_roles import role_of_lone_tensor, role_of_model_variable
 
 _NORM = {1: "gamma", 2: "beta", 3: "moving_mean", 4: "moving_variance"}
 _WEIGHT_INPUTS = {
@@ -45,7 +45,7 @@ def role_of_constant(tensor: Tensor, node: GraphNode, flow: Flow) -> Role:
         return "other"
     arrivals, readers = flow.arrivals(node), [use.node.name for use in flow.direct_uses(node)[:64]]
     if FROZEN_READ.search(node.name) or f"{node.name}/read" in readers:
-        return role_of_lone_tensor(tensor)  # it was a variable before it was frozen
+        return role_of_model_variable(tensor)  # it was a variable before it was frozen
     if any(map(weight_input, arrivals)):
         return "weight"
     if node in flow.initialisers:
