@@ -74,6 +74,10 @@ def install(name, folder):
     return python
 
 
+def anonymous(member):
+    return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
+
+
 def save(name, python):
     version = VERSIONS[name]
     with tempfile.TemporaryDirectory() as home:
@@ -92,7 +96,7 @@ def save(name, python):
         subprocess.run([python, script, name], cwd=files, env=os.environ | settings, check=True)
         with tarfile.open(ARCHIVES / f"{name}.tar.xz", "w:xz") as archive:
             for path in sorted(files.iterdir()):
-                archive.add(path, path.name, filter=lambda member: member.replace(mtime=0, uname="", gname=""))
+                archive.add(path, path.name, filter=anonymous)
 
 
 def main():
