@@ -76,7 +76,7 @@ def test_tfjs_manifest_that_is_a_list(tmp_path, rng, keys):
     graph = tf.compat.v1.GraphDef(node=[{"name": "layer0/w", "op": "Const"}])
     graph.node[0].attr["value"].tensor.dtype = tf.float32.as_datatype_enum
     (tmp_path / "tensorflowjs_model.pb").write_bytes(graph.SerializeToString())
-    for name in ("weights_manifest.json", "", "tensorflowjs_model.pb"):
+    for name in ("weights_manifest.json", "", "tensorflowjs_model.pb", "shard1.bin"):
         assert np.concatenate(list(tf2torch.read(tmp_path / name).values())).tolist() == values.tolist()
     save(tmp_path / "below/m", 1)
     assert list(tf2torch.read(tmp_path)) == ["w"]
