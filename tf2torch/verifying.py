@@ -63,7 +63,7 @@ def verify_model(
     mapping: PathLike | Document,
     model: nn.Module,
     *,
-    weights: PathLike | None,
+    weights: PathLike | Checkpoint | None,
     as_is: bool,
     trace: PathLike | None,
     ema: bool,

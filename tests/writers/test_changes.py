@@ -225,13 +225,18 @@ def test_the_contexts_mapping_stays_while_in_use_or_once_edited(cli, plain):
     assert mapping.read_text() == edited
 
 
+def test_the_record_of_a_source_is_an_input(cli, plain):
+    assert plain("-o o --with-context").status == 0
+    assert "never overwritten" in cli("tree", "o", "-o", "o/context/migration.json", "--force").err
+
+
 def test_a_folder_from_the_first_release_is_replaced(plain):
     shutil.copytree(ROOT / "tests/samples/record-v1", "o")
     assert plain("-o o --with-context --force").status == 0
     assert_same_tensors(dict(tf2torch.read("o")), dict(tf2torch.read("s.safetensors")))
 
 
-@pytest.mark.parametrize("options", ["--max-shard-size 100"])
+@pytest.mark.parametrize("options", ["", "--max-shard-size 100"])
 @pytest.mark.parametrize(("old", "new"), [(b'"b"', b'"f"'), (b"F32", b"I32"), (b"[5,5]", b"[25] ")])
 def test_a_header_is_checked_against_the_record(plain, options, old, new):
     assert plain(f"-o o --with-context {options}").status == 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import json
     import sys
-    from contextlib import redirect_stdout
+    from contextlib import ExitStack, redirect_stdout
 
     from tf2torch.mapping import load_mapping
     from tf2torch.readers import open_source
@@ -43,21 +43,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.model is None:
         raise Tf2TorchError("verify needs the torch model. Pass --model file.py:name.")
-    with open_source(arguments.source) as checkpoint, redirect_stdout(sys.stderr):  # models may print
-        model, document, page = (
-            build_model(arguments.model, arguments.model_args),
-            load_mapping(arguments.mapping),
-            None,
-        )
+    with ExitStack() as stack, redirect_stdout(sys.stderr):  # models may print
+        checkpoint = stack.enter_context(open_source(arguments.source))
+        model = build_model(arguments.model, arguments.model_args)
+        document = load_mapping(arguments.mapping)
+        chosen = {name: getattr(arguments, name) for name in ("weights", "as_is", "trace", "ema")}
+        page = None
         if arguments.html:
             inputs = [*checkpoint.files, *document.files]
             inputs += files_named(arguments.model, arguments.trace, arguments.input, arguments.tf_model)
             if arguments.weights:
-                with open_source(arguments.weights) as weights:
-                    inputs += weights.files
+                chosen["weights"] = stack.enter_context(open_source(arguments.weights))
+                inputs += chosen["weights"].files
             page = Changes.to_file(arguments.html, inputs, arguments.force)
             page.check()
-        chosen = {name: getattr(arguments, name) for name in ("weights", "as_is", "trace", "ema")}
         report = verify_model(checkpoint, document, model, recording=record_options(arguments), **chosen)
     print(json.dumps(report.as_json()) if arguments.json else as_text(report, arguments.all))
     if page:

@@ -41,16 +41,16 @@ def check_against_record(files: Mapping[Path, Sequence[Tensor]], *, whole: bool 
             if differing := [key for key in expected | stored if expected.get(key) != stored.get(key)]:
                 raise SourceError(
                     f"{first.with_name(name)} does not match its record in the keys, shapes or dtypes of "
-                    f"{some(differing)}. Fetch it again, or remove {_record_of(first)} to read the weights unchecked."
+                    f"{some(differing)}. Fetch it again, or remove {record_of(first)} to read the weights unchecked."
                 )
 
 
-def _record_of(file: Path) -> Path:
+def record_of(file: Path) -> Path:
     return file.absolute().parent.parent / CONTEXT / RECORD
 
 
 def _entries(file: Path) -> dict[str, _Entry]:
-    path = _record_of(file)
+    path = record_of(file)
     if file.absolute().parent.name != WEIGHTS or not path.is_file():
         return {}
     record = read_json(path)

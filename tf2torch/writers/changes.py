@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tf2torch.errors import Tf2TorchError
+from tf2torch.readers.record import WEIGHTS, record_of
 from tf2torch.writers import atomic
 
 _ELSEWHERE = "choose another name with -o"
@@ -48,7 +49,9 @@ class Changes:
             touched = [*self.written, *self.removed]
             for path in touched:
                 _require_replaceable(path)
-            if used := among(touched, [*self.inputs, *(_imported_code() if self.needs_force else ())]):
+            records = [record_of(file) for file in self.inputs if file.absolute().parent.name == WEIGHTS]
+            inputs = [*self.inputs, *filter(os.path.isfile, records), *(_imported_code() if self.needs_force else ())]
+            if used := among(touched, inputs):
                 raise self.refusal(
                     f"{_names(used)}: part of the source or another input of this run, which is never overwritten. "
                     "Choose another name with -o."
