@@ -14,9 +14,10 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.errors import SourceError
 from tf2torch.readers.keras import named, positional
 from tf2torch.readers.keras.config import LayerConfig, parse_config
-from tf2torch.readers.keras.faults import check_json_size, parse_object, reading
+from tf2torch.readers.keras.faults import parse_object, reading
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import is_known_class
+from tf2torch.readers.manifests import check_json_size
 from tf2torch.text import printable, some
 
 _TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
@@ -71,7 +72,7 @@ def read_architecture(path: Path) -> dict[str, Any]:
     if not model or not model.members:
         raise SourceError(f"{path} lists no layers of a Keras model. Name a file that `model.to_json` wrote.")
     if "module" in config:
-        config.setdefault("keras_version", "3")  # earlier versions state theirs
+        config.setdefault("keras_version", "3.x")  # earlier versions state theirs
     return config
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from zipfile import BadZipFile
 
 from tf2torch.errors import SourceError
-from tf2torch.readers.manifests import check_json_size as check_json_size
 from tf2torch.text import printable
 
 # h5py maps the C library's error classes to all of these.

@@ -39,7 +39,8 @@ def _pairs(model: Any, weights: list[Tensor]) -> list[tuple[str, Any, Tensor | N
     for tensor in weights:
         for slash in re.finditer("/", tensor.path):
             below.setdefault(tensor.path[: slash.start()], []).append(tensor)
-    layers, pairs = dict(_layers(model, "")), []
+    layers = dict(_layers(model, ""))
+    pairs: list[tuple[str, Any, Tensor | None]] = []
     for scope, layer in layers.items():
         held = below.get(scope, [])
         if not held and layer.weights:  # a layer that nested models share is stored at one of its places
