@@ -68,6 +68,13 @@ def test_a_keras1_conv1d_keeps_its_fourth_axis(saved_by, tmp_path):
     assert error_of(net, folder, "conv1d") < 1e-5
 
 
+def test_a_rule_that_flips_the_kernel_itself_still_works(saved_by, tmp_path):
+    folder, net = saved_by("keras1.2-convolutions"), network("conv2d")
+    mapping = mapping_for("conv2d", tmp_path, ", ops: {weight: [{flip: [2, 3]}]}")
+    tf2torch.load_into(net, folder / "conv2d.h5", mapping)
+    assert error_of(net, folder, "conv2d") < 1e-5
+
+
 def test_reading_gives_the_stored_values_and_a_note(saved_by):
     file = saved_by("keras2.2-convolutions") / "conv2d.h5"
     with tf2torch.read(file) as checkpoint, h5py.File(file) as stored:
