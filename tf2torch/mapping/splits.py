@@ -83,7 +83,7 @@ def fused_keys(document: Document, plan: Plan, cut_axes: Mapping[str, set[int]])
 
 def _choose(splits: list[Split], plan: Plan) -> tuple[dict[str, Split], list[Problem]]:
     chosen: dict[str, Split] = {}
-    problems = []
+    problems: list[Problem] = []
     modules: dict[str, list[str]] = {}
     for key in plan.targets:
         modules.setdefault(key.rpartition(".")[0] or ".", []).append(key)
