@@ -48,8 +48,8 @@ def _pairs(model: Any, weights: list[Tensor]) -> list[tuple[str, Any, Tensor | N
             held = below[places[0]] if len(places) == 1 else []
         names = plain_names([str(getattr(one, "path", one.name)).partition(":")[0] for one in layer.weights])
         found = [_only_match(name, tuple(one.shape), held) for name, one in zip(names, layer.weights, strict=True)]
-        for name, variable, tensor in zip(names, layer.weights, found, strict=True):
-            pairs.append((f"{scope}/{name.rpartition('/')[2]}", variable, tensor if found.count(tensor) == 1 else None))
+        for name, variable, match in zip(names, layer.weights, found, strict=True):
+            pairs.append((f"{scope}/{name.rpartition('/')[2]}", variable, match if found.count(match) == 1 else None))
     return pairs
 
 
