@@ -1,19 +1,22 @@
 """Save a model in every format, into the current folder, and map, verify and migrate it."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
+import cramjam
 import keras
 import numpy as np
 import tensorflow as tf
 import tf_keras
 import torch
+from fastcrc.crc32 import iscsi as crc32c
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from torch import nn
 
 import tf2torch
-from tf2torch.cli import main
+from tf2torch.readers import table
 
 rng = np.random.default_rng(0)
 KERNEL = rng.normal(size=(6, 5)).astype("float32")
@@ -34,6 +37,26 @@ def port():
     return nn.Sequential(*features, nn.Linear(6, 5)).eval()
 
 
+def varints(*numbers):
+    return b"".join(bytes([n]) if n < 128 else bytes([n % 128 + 128]) + varints(n // 128) for n in numbers)
+
+
+def compressed_table(entries):
+    """The TensorFlow that is installed here reads Snappy blocks, but writes none."""
+    file = bytearray()
+
+    def add_block(entries):
+        block = b"".join(varints(0, len(key), len(value)) + key + value for key, value in entries)
+        block = bytes(cramjam.snappy.compress_raw(block + b"\0\0\0\0\1\0\0\0")) + b"\1"
+        crc, handle = crc32c(block), varints(len(file), len(block) - 1)
+        file.extend(block + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little"))
+        return handle
+
+    data = add_block(entries)
+    footer = add_block([]) + add_block([(b"\xff", data)])
+    return bytes(file) + footer.ljust(40, b"\0") + table.MAGIC
+
+
 for name in ("sources", "mappings"):
     Path(name).mkdir()
 old, new = original(tf_keras), original(keras)
@@ -46,8 +69,11 @@ frozen = convert_variables_to_constants_v2(tf.function(old).get_concrete_functio
 tf.io.write_graph(frozen.graph, "sources", "m.pb", as_text=False)
 tf.io.write_graph(frozen.graph, "sources", "m.pbtxt")
 Path("sources/m.tflite").write_bytes(tf.lite.TFLiteConverter.from_keras_model(old).convert())
-# The zeros make TensorFlow compress the block.
-tf.raw_ops.Save(filename="sources/v1.ckpt", tensor_names=["w", "zeros"], data=[KERNEL, tf.zeros(1000)])
+tf.raw_ops.Save(filename="sources/v1.ckpt", tensor_names=["w"], data=[KERNEL])
+Path("sources/snappy.ckpt").write_bytes(compressed_table(table.entries(Path("sources/v1.ckpt"))))
+np.testing.assert_array_equal(tf.train.load_variable("sources/snappy.ckpt", "w"), KERNEL)
+np.savez_compressed("sources/m.npz", w=KERNEL)
+Path("sources/m.pkl").write_bytes(pickle.dumps({"w": KERNEL}))
 shutil.make_archive("sources/saved", "gztar", "sources/saved")
 Path("sources/tfjs").mkdir()
 KERNEL.tofile("sources/tfjs/w.bin")
@@ -66,4 +92,3 @@ for name, model in (("m.h5", old), ("saved", old), ("m.keras", new), ("m.pb", ol
     np.testing.assert_allclose(outputs, model(images), rtol=1e-3, atol=1e-4)
     print(f"mapped, verified and migrated {name}", flush=True)
 tf2torch.migrate(source, mapping=mapping, output="sources/m.safetensors")
-assert main(["demo"]) == 0
