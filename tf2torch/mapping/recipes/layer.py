@@ -110,7 +110,8 @@ def recipe(name: str, **options: Spec) -> Callable[[Callable[..., Weights]], Cal
 
 
 def _is_present(node: Node) -> bool:
-    return any(tensor.role == "weight" for tensor in node.tensors())
+    first = node.first_tensor()  # usually enough, and it spares a walk at each level of a deep path
+    return bool(first and first.role == "weight") or any(tensor.role == "weight" for tensor in node.tensors())
 
 
 def _value_of(node: Node) -> Expr | None:

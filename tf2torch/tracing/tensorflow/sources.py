@@ -35,7 +35,7 @@ def find_model(checkpoint: Checkpoint, choices: Choices) -> Callable[[], Model]:
     if isinstance(choices.tf_model, str | os.PathLike) and os.fspath(choices.tf_model).lower().endswith(".json"):
         if choices.tf_model_args is not None:
             raise Tf2TorchError("--tf-model-args has no use with a .json file. Leave it out.")
-        file = Path(choices.tf_model).expanduser()
+        file = Path(os.path.expanduser(choices.tf_model))
         return _from_json(checkpoint, read_architecture(file), file, choices)
     if choices.tf_model is not None:
         _refuse_unused(choices, "a live model")
