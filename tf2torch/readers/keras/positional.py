@@ -281,7 +281,8 @@ class _Namer:
             self.order[tensor] = len(self.order)
             tensor.settings = config.options if config else None
             tensor.path = tensor.name = "/".join((*layer.route, name))
-            routes = dict.fromkeys((layer.route, layer.by_attribute, layer.by_key))
+            in_cell = (*layer.by_key, "cell") if layer.group.key == "cell" else layer.by_key
+            routes = dict.fromkeys((layer.route, layer.by_attribute, layer.by_key, in_cell))
             tensor.aliases = tuple("/".join((*route, other)) for route in routes for other in (name, *others))[1:]
             if layer.trainable and name not in NOT_TRAINED:
                 self.trained.append(tensor)
