@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import tf2torch
 from tests.support import relative_error, save_named, save_objects
-from tf2torch.demo.tf_centernet import random_centernet
+from tf2torch.api.demo.tf_centernet import random_centernet
 from tf2torch.models.centernet import CenterNet, decode, preprocess
 
 HEADS = {"hm": "ct_heatmaps", "wh": "ct_size", "reg": "ct_offset"}

@@ -10,20 +10,20 @@ The names in `__all__`, `tf2torch.nn` and `tf2torch.models` are public. Every ot
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tf2torch.errors import CheckError, MappingError, SourceError, Tf2TorchError
+from tf2torch.common.errors import CheckError, MappingError, SourceError, Tf2TorchError
 
 if TYPE_CHECKING:
+    from tf2torch.api.inferring import infer_mapping
+    from tf2torch.api.migration import load_into, migrate
+    from tf2torch.api.recording import record
+    from tf2torch.api.resuming import load_optimizer
+    from tf2torch.api.summary import Summary
+    from tf2torch.api.verifying import verify
     from tf2torch.checkpoint import Checkpoint
-    from tf2torch.infer.result import Inference
-    from tf2torch.inferring import infer_mapping
-    from tf2torch.migration import load_into, migrate
+    from tf2torch.inference.result import Inference
     from tf2torch.optimizers.hooks import resume_exactly
     from tf2torch.readers import read
-    from tf2torch.recording import record
-    from tf2torch.reports import Report
-    from tf2torch.resuming import load_optimizer
-    from tf2torch.summary import Summary
-    from tf2torch.verifying import verify
+    from tf2torch.verification.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,17 +48,17 @@ __all__ = [
 # Imported on first use, so that each command pays only for what it runs.
 _HOMES = {
     "Checkpoint": "checkpoint",
-    "Inference": "infer.result",
-    "infer_mapping": "inferring",
-    "Report": "reports",
-    "verify": "verifying",
-    "Summary": "summary",
-    "load_into": "migration",
-    "load_optimizer": "resuming",
+    "Inference": "inference.result",
+    "infer_mapping": "api.inferring",
+    "Report": "verification.report",
+    "verify": "api.verifying",
+    "Summary": "api.summary",
+    "load_into": "api.migration",
+    "load_optimizer": "api.resuming",
     "resume_exactly": "optimizers.hooks",
-    "migrate": "migration",
+    "migrate": "api.migration",
     "read": "readers",
-    "record": "recording",
+    "record": "api.recording",
 }
 
 

@@ -15,8 +15,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import torch
 
+from tests.distributed.launching import torchrun
 from tests.optimizers.training import CONTAINERS, OPTIMIZERS, exists, train_in_tensorflow
-from tests.ranks.launching import torchrun
 
 LIMIT = 1e-3
 SCALES = (1.0, 1e-6)

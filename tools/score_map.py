@@ -19,8 +19,8 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.infer.architectures import ARCHITECTURES, SCALING, prepare
-from tests.infer.scoring import MODES, score
+from tests.inference.architectures import ARCHITECTURES, SCALING, prepare
+from tests.inference.scoring import MODES, score
 
 COLUMNS = ("Case", "Mode", "Right", "Wrong", "Open", "Seconds", "Lines")
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import tf2torch
 from tests.support import assert_same_bits, flip_bit, save_named, write_mapping
-from tf2torch import boxes, engine
-from tf2torch.dtypes import DTYPES
+from tf2torch import engine
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import DTYPES
 from tf2torch.engine.tiling import reads_for, tiles
 from tf2torch.plan import Target, build, kernels
 from tf2torch.plan.arithmetic import checked_cast

@@ -10,7 +10,7 @@ import pytest
 import tf2torch
 from tests.support import migrated, write_mapping
 from tf2torch.checkpoint import Checkpoint, Node, Tensor, view
-from tf2torch.dtypes import DTYPES
+from tf2torch.common.dtypes import DTYPES
 from tf2torch.mapping import resolver as resolving
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.resolver import Resolver, Scope

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.mapping.layer_oracle import assert_close, assert_ported, normal, run_channels_first
+from tests.recipes.layer_oracle import assert_close, assert_ported, normal, run_channels_first
 from tests.support import assert_same_bits
 from tf2torch import nn
 

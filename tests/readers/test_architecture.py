@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tf2torch
+from tests.frontends.recorded import assert_all_linked, assert_outputs, inputs_of, recorded
 from tests.support import randomise
-from tests.tracing.recorded import assert_all_linked, assert_outputs, inputs_of, recorded
 from tf2torch import Tf2TorchError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

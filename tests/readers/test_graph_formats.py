@@ -13,7 +13,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tests.support import assert_same_bits, assert_same_tensors, randomise
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.graph_def import looks_like_graph_def, open_graph_def
 from tf2torch.readers.saved_model import open_saved_model
 from tf2torch.readers.tfjs import open_tfjs

@@ -10,7 +10,7 @@ import pytest
 
 import tf2torch
 from tests.support import assert_same_bits, flip_bit, write_mapping
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.guards import check_expansion, inside
 from tf2torch.readers.keras import open_hdf5, open_keras_archive, open_sharded_weights
 from tf2torch.readers.storage import RawStorage

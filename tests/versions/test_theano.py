@@ -11,7 +11,7 @@ from torch import nn
 
 import tf2torch
 from tests.support import assert_same_bits, relative_error, write_mapping
-from tf2torch.tracing.trace import Trace
+from tf2torch.frontends.trace import Trace
 
 MODULES = {
     "conv1d": ("conv", lambda: nn.Conv1d(2, 4, 3)),

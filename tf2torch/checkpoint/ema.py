@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tf2torch.checkpoint.namespace import Node
 from tf2torch.checkpoint.view import Checkpoint
-from tf2torch.errors import SourceError
-from tf2torch.text import count, some
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, some
 
 
 def ema_note(checkpoint: Checkpoint) -> str | None:

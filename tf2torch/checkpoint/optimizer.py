@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint.tensor import Tensor
+from tf2torch.common.boxes import Shape
 
 Family = Literal["TF1", "legacy Keras", "tf-keras", "Keras 3"]
 # Takes the shapes of one slot for each trained weight, and gives each list of weights that fits, or the first two.

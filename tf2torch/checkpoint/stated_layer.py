@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint.tensor import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 LSTM_GATES = ("input", "forget", "cell", "output")  # in the order of TFLite, Keras and torch
 

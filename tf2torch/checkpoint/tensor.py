@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, Protocol, get_args
 
-from tf2torch.boxes import Box, Shape, extents, whole
-from tf2torch.dtypes import Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Box, Shape, extents, whole
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.errors import SourceError
 
 Role = Literal["weight", "optimizer", "ema", "state", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)

@@ -11,9 +11,9 @@ from tf2torch.checkpoint.namespace import Node, lend_aliases, tree_of
 from tf2torch.checkpoint.optimizer import StoredOptimizer
 from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.checkpoint.tensor import ROLES, Tensor
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError, UnknownPathError
-from tf2torch.text import did_you_mean, nearest
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError, UnknownPathError
+from tf2torch.common.text import did_you_mean, nearest
 
 OWN_VALUE = ".ATTRIBUTES"
 MAX_PATH_DEPTH = 200

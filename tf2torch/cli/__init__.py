@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _refuse(unknown: list[str], parser: argparse.ArgumentParser) -> NoReturn:
     """argparse would show the usage of `tf2torch`, which has none of the command's flags."""
-    from tf2torch.text import nearest
+    from tf2torch.common.text import nearest
 
     flags = [flag for action in parser._actions for flag in action.option_strings]
     close = [flag for word in unknown if word.startswith("--") for flag in nearest(word.partition("=")[0], flags, 1)]

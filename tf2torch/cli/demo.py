@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tf2torch.cli import options
 from tf2torch.cli.tree import format_line
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     from contextlib import nullcontext
     from tempfile import TemporaryDirectory
 
-    from tf2torch.demo import run_demo
+    from tf2torch.api.demo import run_demo
 
     keep = arguments.keep
     if keep and os.path.lexists(keep) and (not keep.is_dir() or any(keep.iterdir())):

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from tf2torch.cli import options
 from tf2torch.cli.terminal import warn
-from tf2torch.errors import CheckError
-from tf2torch.text import count, group_paths, printable
+from tf2torch.common.errors import CheckError
+from tf2torch.common.text import count, group_paths, printable
 
 if TYPE_CHECKING:
-    from tf2torch.diffing import Comparison
+    from tf2torch.listing.diff import Comparison
 
 _SHOWN = 20
 _HEADINGS = {
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import json
 
-    from tf2torch.diffing import compare
+    from tf2torch.listing.diff import compare
     from tf2torch.readers import open_source
 
     with open_source(arguments.a) as a, open_source(arguments.b) as b:

@@ -11,7 +11,7 @@ from tf2torch.cli import options
 from tf2torch.cli.record_options import add_record_options, record_options
 
 if TYPE_CHECKING:
-    from tf2torch.infer.result import Inference
+    from tf2torch.inference.result import Inference
 
 
 def add_infer_options(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def asks_to_infer(arguments: argparse.Namespace) -> bool:
 
 
 def infer(arguments: argparse.Namespace, source: Any, model: Any, output: Any, like: str | None = None) -> Inference:
-    from tf2torch.inferring import infer_for
+    from tf2torch.api.inferring import infer_for
 
     chosen = {name: getattr(arguments, name) for name in ("trace", "weights_only", "ema", "force")}
     with redirect_stdout(sys.stderr):  # models may print

@@ -11,8 +11,8 @@ import argparse
 
 from tf2torch.cli import options
 from tf2torch.cli.terminal import warn
-from tf2torch.errors import MappingError
-from tf2torch.text import count, did_you_mean, printable, some
+from tf2torch.common.errors import MappingError
+from tf2torch.common.text import count, did_you_mean, printable, some
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING, Any
 from tf2torch.cli import options
 from tf2torch.cli.infer_options import add_infer_options, asks_to_infer, infer
 from tf2torch.cli.terminal import FAILURES, exit_status, progress_bar, report_failure
-from tf2torch.errors import Tf2TorchError
-from tf2torch.text import printable
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import printable
 
 if TYPE_CHECKING:
-    from tf2torch.ranks.team import Team
+    from tf2torch.distributed.team import Team
     from tf2torch.writers.inferred_mapping import InferredMapping
     from tf2torch.writers.output import Output
 
@@ -62,8 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.model is None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on our cores
-    from tf2torch.ranks.groups import Launch, is_launched
-    from tf2torch.ranks.team import Team
+    from tf2torch.distributed.groups import Launch, is_launched
+    from tf2torch.distributed.team import Team
 
     if not is_launched():
         return _run(arguments, Team())
@@ -101,9 +101,9 @@ def _infer_and_migrate(arguments: argparse.Namespace, team: Team) -> int:
         raise Tf2TorchError(
             "--tensor-parallel needs --mapping. Write one with `tf2torch map`, and add `tensor_parallel`."
         )
-    from tf2torch.migration import destination_for
+    from tf2torch.api.migration import destination_for
+    from tf2torch.frontends.torch.settings import has_transformers_config
     from tf2torch.readers import open_source
-    from tf2torch.torch_side.settings import has_transformers_config
     from tf2torch.writers.changes import files_named
     from tf2torch.writers.inferred_mapping import InferredMapping, as_document
 
@@ -180,7 +180,7 @@ def _may_be_wrong_weights(report: Any) -> bool:
 
 
 def _migrate(arguments: argparse.Namespace, source: Any, mapping: Any, model: Any, output: Any, team: Team) -> None:
-    from tf2torch.migration import migrate
+    from tf2torch.api.migration import migrate
 
     names = ("dtype", "ema", *_LAYOUT, "dry_run", "force")
     with progress_bar("Migrating", team.leads) as progress:

@@ -27,8 +27,8 @@ def add_model(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 def model_from(arguments: argparse.Namespace, shapes_only: bool = True) -> Any:
     """The model that `--model` names."""
-    from tf2torch.errors import Tf2TorchError
-    from tf2torch.torch_side.spec import build_model
+    from tf2torch.common.errors import Tf2TorchError
+    from tf2torch.frontends.torch.spec import build_model
 
     if arguments.model is None:
         if arguments.model_args is not None:

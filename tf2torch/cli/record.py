@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tf2torch.api.recording import record
+    from tf2torch.common.text import count, printable, size_text, some
+    from tf2torch.frontends.trace import Trace
     from tf2torch.readers import open_source
-    from tf2torch.recording import record
-    from tf2torch.text import count, printable, size_text, some
-    from tf2torch.tracing.trace import Trace
 
     with open_source(arguments.source) as checkpoint:
         for note in checkpoint.notes:

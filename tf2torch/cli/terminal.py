@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
-from tf2torch.errors import Tf2TorchError
-from tf2torch.text import printable
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import printable
 
 FAILURES = (Tf2TorchError, KeyboardInterrupt, MemoryError)
 _INTERRUPTED = 130

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, TextIO
 
 from tf2torch.cli import options
 from tf2torch.cli.terminal import styled, warn
-from tf2torch.errors import Tf2TorchError
-from tf2torch.text import nearest, printable
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import nearest, printable
 
 if TYPE_CHECKING:
     from tf2torch.checkpoint import Checkpoint
-    from tf2torch.tree import Line
+    from tf2torch.listing.keys import Line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             for note in (*sides[0].notes, *sides[0].damage):
                 warn(note)
         if arguments.model or arguments.model_args:
-            from tf2torch.torch_side.state import as_listing
+            from tf2torch.frontends.torch.state import as_listing
 
             sides.append(as_listing(options.model_from(arguments), arguments.model))
         text = _json(sides, arguments) if arguments.json else _text(sides, arguments)
@@ -67,22 +67,22 @@ def run(arguments: argparse.Namespace) -> None:
 def _json(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:
     import json
 
-    from tf2torch import tree
+    from tf2torch.listing import keys
 
-    first, *model = (tree.as_json(side, tree.matching(side, arguments.match)) for side in sides)
+    first, *model = (keys.as_json(side, keys.matching(side, arguments.match)) for side in sides)
     return json.dumps({**first, "model": model[0]} if model else first)
 
 
 def _text(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:
-    from tf2torch import tree
+    from tf2torch.listing import keys
 
-    chosen = [(side, tensors) for side in sides if (tensors := tree.matching(side, arguments.match))]
+    chosen = [(side, tensors) for side in sides if (tensors := keys.matching(side, arguments.match))]
     if not chosen and arguments.match:
         raise Tf2TorchError(f"No path matches {arguments.match}. {_hint(sides, arguments.match)}")
     blocks = []
     for side, tensors in chosen or [(side, []) for side in sides]:
         only_state = bool(arguments.match) and all(tensor.role != "weight" for tensor in tensors)
-        lines = tree.as_lines(
+        lines = keys.as_lines(
             side,
             tensors,
             depth=arguments.depth,
@@ -95,10 +95,10 @@ def _text(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:
 
 def _hint(sides: list[Checkpoint], glob: str) -> str:
     """Suggest only what would match."""
-    from tf2torch import tree
+    from tf2torch.listing import keys
 
     word = glob.strip("*")
-    if any(tree.matching(side, f"*{word}*") for side in sides):
+    if any(keys.matching(side, f"*{word}*") for side in sides):
         return f"Try '*{word}*'."
     paths = [(path, side.separator) for side in sides for path in side.tensors]
     close = nearest(word, (name for path, edge in paths for name in (path, *path.split(edge))))

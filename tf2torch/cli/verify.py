@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tf2torch.cli import options
 from tf2torch.cli.record_options import add_record_options, record_options
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     import sys
     from contextlib import ExitStack, redirect_stdout
 
+    from tf2torch.api.verifying import verify_model
+    from tf2torch.frontends.torch.spec import build_model
     from tf2torch.mapping import load_mapping
     from tf2torch.readers import open_source
-    from tf2torch.reports.text import as_text
-    from tf2torch.torch_side.spec import build_model
-    from tf2torch.verifying import verify_model
+    from tf2torch.verification.report.text import as_text
     from tf2torch.writers.changes import Changes, files_named
 
     if arguments.model is None:

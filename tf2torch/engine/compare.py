@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf2torch.boxes import Box
-from tf2torch.dtypes import DTYPES, Array
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.engine.run import Visitor, run
 from tf2torch.plan import Target
 from tf2torch.plan.expr import Expr

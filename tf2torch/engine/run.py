@@ -11,13 +11,13 @@ from typing import Protocol
 
 import numpy as np
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import Array
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import CheckError
+from tf2torch.common.handles import kept_open
 from tf2torch.engine.tiling import reads_for, tiles
-from tf2torch.errors import CheckError
-from tf2torch.handles import kept_open
 from tf2torch.plan import Target
 from tf2torch.plan.blocked_copy import aligned_bytes, copy_into
 from tf2torch.plan.expr import Expr

@@ -1,8 +1,8 @@
 """Cut a target into tiles that each fit in a worker's memory."""
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Tensor
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
 from tf2torch.plan.expr import Expr
 
 _CALL_BYTES = 16 * 1024  # one more read costs about as much as copying this much

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tf2torch.checkpoint import Node, layouts
+from tf2torch.common.text import count, did_you_mean, some
 from tf2torch.mapping.document import Rule
 from tf2torch.mapping.ops import Step
-from tf2torch.mapping.recipes import RECIPES, Layer, Misfit, Supplied
 from tf2torch.mapping.templates import CaptureError
 from tf2torch.plan import Remarks, Target, build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.text import count, did_you_mean, some
+from tf2torch.recipes import RECIPES, Layer, Misfit, Supplied
 
 _COMMON = ("dense", "conv", "batch_norm", "layer_norm")
 MAX_CHAINED_OPS = 250  # each takes a few frames of the stack

@@ -5,18 +5,18 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from tf2torch.dtypes import DTYPES
+from tf2torch.common.dtypes import DTYPES
 from tf2torch.mapping import specs
 from tf2torch.mapping.document import VERSION, Document, Layout, Rule, Split
 from tf2torch.mapping.ops import DTYPE, OPS, Step
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import malformed
-from tf2torch.mapping.recipes import RECIPES
 from tf2torch.mapping.specs import BOOLEAN, COUNT, NUMBER, TEXT, DictOf, Either, Later, ListOf, Record, Schema
 from tf2torch.mapping.templates import Template
 from tf2torch.mapping.yaml_tree import Malformed, Value
 from tf2torch.plan import build
 from tf2torch.plan.expr import Expr
+from tf2torch.recipes import RECIPES
 
 _OP = Record({name: op.argument for name, op in OPS.items()}, help={name: op.help for name, op in OPS.items()})
 _OPS = ListOf(Later({"$ref": "#/$defs/op"}))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from tf2torch.common.text import some
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.model_check import Parameter
 from tf2torch.mapping.name_index import Names
@@ -12,7 +13,6 @@ from tf2torch.mapping.problems import Problem
 from tf2torch.mapping.wildcards import Matcher, Wild
 from tf2torch.plan import Plan, Target
 from tf2torch.plan.expr import Held
-from tf2torch.text import some
 
 
 def matching_keys(glob: str, keys: Names) -> list[str]:

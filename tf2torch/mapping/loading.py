@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from tf2torch.errors import MappingError
+from tf2torch.common.errors import MappingError
+from tf2torch.common.text import did_you_mean, nearest
 from tf2torch.mapping import yaml_tree
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.grammar import Reader
 from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, report
 from tf2torch.mapping.yaml_tree import Malformed
-from tf2torch.text import did_you_mean, nearest
 
 MAX_FILE_SIZE = 64 << 20
 MAX_INCLUDE_DEPTH = 16

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import permutations
 from math import prod
 
-from tf2torch.boxes import Shape
-from tf2torch.dtypes import Array, DType
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.text import count, group_paths, nearest, some
 from tf2torch.mapping.problems import Problem
 from tf2torch.plan import Plan, Target
-from tf2torch.text import count, group_paths, nearest, some
 
 _SUGGESTED = 3
 

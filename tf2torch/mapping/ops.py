@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tf2torch.dtypes import DTYPES, TORCH_DTYPES, DType, parse_dtype
+from tf2torch.common.dtypes import DTYPES, TORCH_DTYPES, DType, parse_dtype
+from tf2torch.common.text import did_you_mean
 from tf2torch.mapping import specs
 from tf2torch.mapping.specs import COUNT, INTEGER, NUMBER, SIZE, TEXT, DictOf, Either, ListOf, Record, Spec
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.text import did_you_mean
 
 Apply = Callable[[list[Expr], Any], list[Expr]]
 

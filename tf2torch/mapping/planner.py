@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.dtypes import DType
+from tf2torch.common.dtypes import DType
+from tf2torch.common.text import count, group_paths, natural_key, some
 from tf2torch.mapping.document import Document, Layout
 from tf2torch.mapping.keeping import keep_own_values
 from tf2torch.mapping.model_check import Parameter, check_model
@@ -20,7 +21,6 @@ from tf2torch.mapping.stated_biases import StatedBiases
 from tf2torch.mapping.templates import CaptureError
 from tf2torch.mapping.undecided import still_undecided, undecided_problem
 from tf2torch.plan import Plan, Target, build
-from tf2torch.text import count, group_paths, natural_key, some
 
 _HINTS = 3
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tf2torch.errors import MappingError
-from tf2torch.text import count, printable, some
+from tf2torch.common.errors import MappingError
+from tf2torch.common.text import count, printable, some
 
 SHOWN_OF_A_KIND = 12
 

@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tf2torch.checkpoint import Node, Tensor
+from tf2torch.common.text import some
 from tf2torch.mapping.conversion import convert, fitting_recipes, join_keys
 from tf2torch.mapping.document import Document, Rule
 from tf2torch.mapping.patterns import Match, Pattern
 from tf2torch.mapping.problems import Problem, malformed, report
-from tf2torch.mapping.recipes import Layer, Misfit
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.stated_biases import with_bias
 from tf2torch.mapping.templates import CaptureError, Captures, Template
 from tf2torch.plan import Target
 from tf2torch.plan.build import ShapeError
-from tf2torch.text import some
+from tf2torch.recipes import Layer, Misfit
 
 MAX_BLOCK_DEPTH = 100
 MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the source again

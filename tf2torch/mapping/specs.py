@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tf2torch.common.text import did_you_mean
 from tf2torch.mapping.yaml_tree import Malformed, Value
-from tf2torch.text import did_you_mean
 
 Schema = dict[str, Any]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+from tf2torch.common.text import count, nearest, some
 from tf2torch.mapping.document import Document, Split
 from tf2torch.mapping.keeping import matching_keys
 from tf2torch.mapping.name_index import Names
@@ -15,7 +16,6 @@ from tf2torch.mapping.problems import SHOWN_OF_A_KIND, Problem, report
 from tf2torch.mapping.seams import joined_lengths
 from tf2torch.plan import Plan, Target, build
 from tf2torch.plan.build import ShapeError
-from tf2torch.text import count, nearest, some
 
 
 @dataclass(frozen=True)

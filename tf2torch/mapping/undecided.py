@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from tf2torch.common.text import count
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.problems import Problem
-from tf2torch.text import count
 
 _SHOWN = 12
 

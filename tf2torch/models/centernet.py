@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tf2torch.errors import Tf2TorchError
-from tf2torch.extras import require
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.extras import require
 
 require("torch", "tf2torch.models.centernet")
 

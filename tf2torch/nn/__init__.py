@@ -4,7 +4,7 @@ conv = SameConv2d(3, 64, 7, stride=2)   # (N, 3, 224, 224) -> (N, 64, 112, 112),
 gru = GRU(8, 16, reset_after=False)     # nn.GRU's parameters, with the arithmetic of TF1's GRUCell
 """
 
-from tf2torch.extras import require
+from tf2torch.common.extras import require
 
 require("torch", "tf2torch.nn")
 

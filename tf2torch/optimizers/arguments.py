@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 
 _TORCH_NAMES = {"learning_rate": "lr", "epsilon": "eps", "rho": "alpha", "use_nesterov": "nesterov"}
 _TORCH_NAMES |= dict.fromkeys(("beta_1", "beta_2", "beta1", "beta2"), "betas")

@@ -8,11 +8,11 @@ import numpy as np
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.optimizer import StoredOptimizer
-from tf2torch.errors import SourceError, Tf2TorchError
+from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.common.text import did_you_mean, some
 from tf2torch.optimizers.kinds import same_state
 from tf2torch.optimizers.stored_run import Run, kind_of, read_run
 from tf2torch.readers.optimizers import find_optimizers
-from tf2torch.text import did_you_mean, some
 
 _UNDERFLOWN = 1e-36  # near the smallest float32 that has all its digits
 

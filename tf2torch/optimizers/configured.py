@@ -7,9 +7,9 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.frontends.torch.spec import users_code
 from tf2torch.optimizers.transfer import torch_kind
-from tf2torch.torch_side.spec import users_code
 
 if TYPE_CHECKING:
     import torch

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tf2torch.common.text import some
 from tf2torch.optimizers.kinds import tensorflow_defaults
 from tf2torch.optimizers.stored_run import Run
-from tf2torch.text import some
 
 if TYPE_CHECKING:
     import torch

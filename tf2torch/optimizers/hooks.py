@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tf2torch.errors import Tf2TorchError
-from tf2torch.extras import require
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.extras import require
 from tf2torch.optimizers.kinds import gradient_power
 
 if TYPE_CHECKING:

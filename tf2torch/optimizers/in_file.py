@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.dtypes import DTYPES
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.dtypes import DTYPES
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import did_you_mean, size_text
+from tf2torch.frontends.torch.spec import users_code
 from tf2torch.optimizers.arguments import checked_arguments
 from tf2torch.optimizers.choosing import choose_run
 from tf2torch.optimizers.configured import apply_arguments, configured_optimizers
@@ -16,8 +18,6 @@ from tf2torch.optimizers.kinds import SLOTS, same_state, tensorflow_defaults
 from tf2torch.optimizers.settings import plain_settings
 from tf2torch.optimizers.transfer import Transfer, plan_transfer, weight_paths
 from tf2torch.plan import Plan, Target, build
-from tf2torch.text import did_you_mean, size_text
-from tf2torch.torch_side.spec import users_code
 from tf2torch.writers.output import TORCH_SUFFIXES, Output
 from tf2torch.writers.torch_pickle import Placed
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.distributed.team import Team
+from tf2torch.frontends.torch.filling import fill
 from tf2torch.optimizers.hooks import RECORD, remove_hooks, resume_exactly
 from tf2torch.optimizers.transfer import Transfer
-from tf2torch.ranks.team import Team
-from tf2torch.torch_side.filling import fill
 
 
 def install(optimizer: torch.optim.Optimizer, transfer: Transfer, team: Team) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import DType
+from tf2torch.common.dtypes import DType
 from tf2torch.plan import build
 from tf2torch.plan.arithmetic import Cast, Combine
 from tf2torch.plan.expr import Constant, Expr, Source

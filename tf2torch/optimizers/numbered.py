@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tf2torch import boxes
 from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count
 from tf2torch.optimizers.kinds import SECOND_MOMENTS, SLOTS, same_state
 from tf2torch.readers.keras.slots import slot_rounds
-from tf2torch.text import count
 
 _SAMPLE = 4096  # values of each slot
 _CONVINCING = 64  # values without a sign among them

@@ -5,10 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
-from tf2torch import boxes
-from tf2torch.boxes import Box
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import DTYPES, Array
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.optimizers.moments import Piece, nodes_of, rebuilt
 from tf2torch.plan import Target, build
 from tf2torch.plan.expr import Expr

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 from tf2torch.optimizers.hooks import RECORD, VERSION
 from tf2torch.optimizers.kinds import SETTINGS, same_state
 from tf2torch.optimizers.stored_run import Run

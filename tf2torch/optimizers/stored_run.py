@@ -11,11 +11,11 @@ import numpy as np
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.optimizer import Family, StoredOptimizer
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, some
 from tf2torch.optimizers.kinds import REQUIRED_SLOTS, SETTINGS, SLOTS, SUPPORTED, tensorflow_defaults
 from tf2torch.optimizers.numbered import linked
 from tf2torch.optimizers.schedules import scheduled_rate
-from tf2torch.text import count, some
 
 _COUNTERS = ("iter", "iteration", "iterations")
 _POWERS = ("beta1_power", "beta2_power")

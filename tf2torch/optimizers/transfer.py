@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.dtypes import DTYPES
-from tf2torch.errors import MappingError, SourceError, Tf2TorchError
+from tf2torch.common.dtypes import DTYPES
+from tf2torch.common.errors import MappingError, SourceError, Tf2TorchError
+from tf2torch.common.text import count, some
 from tf2torch.optimizers.choosing import choose_run, count_steps
 from tf2torch.optimizers.doubts import doubts
 from tf2torch.optimizers.hooks import AFFINE, HELD, RECORD
@@ -18,7 +19,6 @@ from tf2torch.optimizers.repeats import first_repeat
 from tf2torch.optimizers.settings import Settings, check_kind, decays_apart, merge, plain_settings
 from tf2torch.optimizers.stored_run import Run
 from tf2torch.plan import Plan, Target, build
-from tf2torch.text import count, some
 
 if TYPE_CHECKING:
     import torch

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tf2torch.boxes import Box
-from tf2torch.dtypes import Array, DType
-from tf2torch.errors import CheckError
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.errors import CheckError
 from tf2torch.plan import kernels
 from tf2torch.plan.blocked_copy import contiguous
 from tf2torch.plan.expr import Expr, Unary

@@ -9,8 +9,8 @@ from math import prod
 
 import numpy as np
 
-from tf2torch import boxes
-from tf2torch.dtypes import Array
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import Array
 from tf2torch.plan import kernels
 
 _TILE_BYTES = 256 * 1024  # fits in the second-level cache beside the rows being read and written

@@ -8,10 +8,10 @@ from math import prod
 
 import numpy as np
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import DTYPES, DType, plain
-from tf2torch.errors import CheckError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import DTYPES, DType, plain
+from tf2torch.common.errors import CheckError
 from tf2torch.plan.arithmetic import Cast, Combine, checked_cast
 from tf2torch.plan.expr import Constant, Expr, Source
 from tf2torch.plan.layout import Concat, Permute, Reshape, Take

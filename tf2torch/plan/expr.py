@@ -11,10 +11,10 @@ from math import prod
 
 import numpy as np
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import Array, DType
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import Array, DType
 
 Needs = Sequence[tuple["Expr", Box]]
 

@@ -6,7 +6,7 @@ Each fills its target and returns True, or returns False and leaves the work to 
 from importlib import import_module
 from typing import Any
 
-from tf2torch.dtypes import Array
+from tf2torch.common.dtypes import Array
 
 try:
     compiled: Any = import_module("tf2torch.plan._kernels")

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
-from tf2torch.dtypes import Array
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import Array
 from tf2torch.plan.blocked_copy import contiguous, copy_into
 from tf2torch.plan.expr import Expr, Needs, Unary
 

@@ -4,7 +4,7 @@ import os
 import re
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
 from tf2torch.readers.journal import restore_near
 from tf2torch.readers.snapshot import open_pinned
@@ -21,7 +21,7 @@ def read(source: str | os.PathLike[str] = ".") -> Checkpoint:
     """
     import logging
 
-    from tf2torch.text import printable
+    from tf2torch.common.text import printable
 
     checkpoint = open_source(source)
     for note in (*checkpoint.notes, *checkpoint.damage):

@@ -3,7 +3,7 @@
 from math import prod
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 _STEP = 8 << 20
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from threading import Lock
 
-from tf2torch import boxes
-from tf2torch.boxes import Box
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import Array, DType
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import Array, DType
 
 
 class DecodeOnceStorage:

@@ -10,8 +10,8 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from tf2torch.errors import SourceError
-from tf2torch.text import printable
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable
 
 VERSION = 1
 INSIDE, JOURNAL, LOCK, NEW, OLD = ".model.partial", "journal.json", "lock", "new", "old"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from tf2torch.checkpoint import Node, Tensor
-from tf2torch.text import natural_key
+from tf2torch.common.text import natural_key
 
 _CELL = re.compile(r".*_cell(_\d+)?")
 _STACK = re.compile(r"stacked_rnn_cells(_\d+)?")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 MAX_JSON_SIZE = 256 << 20
 

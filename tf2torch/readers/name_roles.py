@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from tf2torch.checkpoint import Role, Tensor
-from tf2torch.errors import SourceError
-from tf2torch.text import some
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import some
 
 _OPTIMIZER = (
     r"\w*(adam|adamw|adamax|nadam|adagrad|adadelta|adafactor|rmsprop|ftrl|lamb|lars|sgd|yogi)"

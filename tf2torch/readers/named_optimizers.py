@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.graph_def.graph import GraphNode, sources
 from tf2torch.readers.graph_def.parsing import read_graphs
 

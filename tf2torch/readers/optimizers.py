@@ -6,7 +6,7 @@ from copy import copy
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.optimizer import StoredOptimizer
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.named_optimizers import find_named_optimizers
 from tf2torch.readers.wire import map_file
 

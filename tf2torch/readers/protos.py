@@ -6,9 +6,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from tf2torch.boxes import Shape
-from tf2torch.dtypes import DTYPES, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import DTYPES, DType
+from tf2torch.common.errors import SourceError
 
 # "name number type", with * for a repeated field. Text is `bytes`, since files need not hold UTF-8.
 _MESSAGES = {

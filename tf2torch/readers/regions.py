@@ -13,8 +13,8 @@ from typing import IO, Protocol
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch.dtypes import DTYPES
-from tf2torch.errors import SourceError
+from tf2torch.common.dtypes import DTYPES
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import RawStorage
 from tf2torch.readers.zips import ZIP_FAULTS, data_offset
 

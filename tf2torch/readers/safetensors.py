@@ -8,11 +8,11 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.dtypes import DTYPES, SAFETENSORS_NAMES, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.dtypes import DTYPES, SAFETENSORS_NAMES, DType
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.guards import check_rank
 from tf2torch.readers.manifests import check_json_size, parse_json
-from tf2torch.readers.record import check_against_record, recorded_checksums
+from tf2torch.readers.migration_record import check_against_record, recorded_checksums
 from tf2torch.readers.storage import RawStorage, UnreadableStorage
 
 _DTYPES = {stored: DTYPES[name] for name, stored in SAFETENSORS_NAMES.items()}

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, size_text, some
 from tf2torch.readers.bundle import open_bundle
 from tf2torch.readers.graph_def.constants import list_constants, notes_on
 from tf2torch.readers.graph_def.flow import Flow
@@ -15,7 +16,6 @@ from tf2torch.readers.graph_def.parsing import read_graphs
 from tf2torch.readers.graph_def.roles import FROZEN_READ, feeds_a_layer
 from tf2torch.readers.tensor_proto import describe
 from tf2torch.readers.wire import Span, map_file, varint
-from tf2torch.text import count, size_text, some
 
 _KIND = "SavedModel"
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import natural_key, some
 from tf2torch.readers.finding import formats
 from tf2torch.readers.guards import inside
 from tf2torch.readers.manifests import read_json
-from tf2torch.readers.record import check_against_record, recorded_checksums
+from tf2torch.readers.migration_record import check_against_record, recorded_checksums
 from tf2torch.readers.safetensors import open_safetensors
-from tf2torch.text import natural_key, some
 
 _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 

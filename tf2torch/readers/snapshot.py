@@ -15,10 +15,10 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf2torch.boxes import Box
 from tf2torch.checkpoint import Checkpoint, Storage
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError
 
 _CLOCK_TICK_NS = 10_000_000  # a file's times can lag the clock by this much
 

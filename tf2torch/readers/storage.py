@@ -12,12 +12,12 @@ from io import FileIO
 from math import prod
 from pathlib import Path
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import Array, DType
-from tf2torch.errors import SourceError
-from tf2torch.handles import handle
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.errors import SourceError
+from tf2torch.common.handles import handle
 from tf2torch.readers.snapshot import require_unchanged
 
 _CHUNK = 512 * 1024  # small enough to be checksummed while it is still in the cache

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fastcrc.crc32 import iscsi as crc32c
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import opened, read_exactly
 
 MAGIC = bytes.fromhex("57fb808b247547db")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import Array, DType, plain
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import Array, DType, plain
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos
 from tf2torch.readers.decoding import DecodeOnceStorage
 from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened, read_exactly

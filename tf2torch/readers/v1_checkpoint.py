@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tf2torch.boxes import Box, Shape, extents
 from tf2torch.checkpoint import Checkpoint, Storage, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.dtypes import Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Box, Shape, extents
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, table, tensor_proto
 from tf2torch.readers.bundle.index import slice_box, slice_key, slice_spans
 from tf2torch.readers.decoding import DecodeOnceStorage

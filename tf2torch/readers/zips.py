@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import opened, read_exactly
 
 # RuntimeError is how zipfile refuses an encrypted member, or a method that it lacks.

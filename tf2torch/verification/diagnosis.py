@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from tf2torch.reports.text import number
-from tf2torch.text import some
-from tf2torch.tracing.trace import Op
-from tf2torch.verification.call import Call, Match
+from tf2torch.common.text import some
+from tf2torch.frontends.trace import Op
+from tf2torch.replay.call import Call, Match
+from tf2torch.replay.flow import Flow
+from tf2torch.replay.measure import MARGIN, jiggle, relative_error
+from tf2torch.replay.tape import Tape
+from tf2torch.replay.units import Use
 from tf2torch.verification.causes import Guess
 from tf2torch.verification.causes.between import between_guesses
 from tf2torch.verification.causes.in_layer import layer_guesses
-from tf2torch.verification.flow import Flow
-from tf2torch.verification.measure import MARGIN, jiggle, relative_error
-from tf2torch.verification.tape import Tape
-from tf2torch.verification.units import Use
+from tf2torch.verification.report.text import number
 
 
 @dataclass

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tf2torch.reports import Finding
-from tf2torch.verification.forced_run import ForcedRun
+from tf2torch.replay.patched_run import ForcedRun
+from tf2torch.replay.units import Unit
 from tf2torch.verification.outputs import Pair, pair_outputs
-from tf2torch.verification.units import Unit
+from tf2torch.verification.report import Finding
 
 
 def organised_differently(run: ForcedRun) -> set[Unit]:

@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tf2torch.reports import Finding
-from tf2torch.verification.diagnosis import diagnose_between, floor_between
-from tf2torch.verification.forced_run import ForcedRun, intercepting
-from tf2torch.verification.measure import (
+from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
     arrangements,
@@ -25,7 +22,10 @@ from tf2torch.verification.measure import (
     tensors_in,
     usual_arrangement,
 )
-from tf2torch.verification.units import Unit, pick
+from tf2torch.replay.patched_run import ForcedRun, intercepting
+from tf2torch.replay.units import Unit, pick
+from tf2torch.verification.diagnosis import diagnose_between, floor_between
+from tf2torch.verification.report import Finding
 
 _WHOLE_WAY_MARGIN = 3 * MARGIN  # over many layers, one sample of the noise says less about the next
 _FROM_LOGITS: dict[str, Callable[[Tensor], Tensor]] = {"Softmax": lambda x: x.softmax(-1), "Sigmoid": Tensor.sigmoid}

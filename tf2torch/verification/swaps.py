@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice
 
-from tf2torch.verification.forced_run import ForcedRun, Subject
+from tf2torch.replay.patched_run import ForcedRun, Subject
+from tf2torch.replay.units import Unit
 from tf2torch.verification.outputs import pair_outputs
-from tf2torch.verification.units import Unit
 
 _MAX_TRIES = 10  # each is a run of the model
 _MAX_SWAPS = 4

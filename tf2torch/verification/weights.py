@@ -9,14 +9,14 @@ from torch import nn
 
 from tf2torch import engine
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.errors import CheckError, SourceError
+from tf2torch.common.errors import CheckError, SourceError
+from tf2torch.common.text import count, some
+from tf2torch.frontends.torch.filling import fill
+from tf2torch.frontends.torch.state import describe, state_of, to_torch
+from tf2torch.frontends.trace import Trace, fingerprint
 from tf2torch.plan import Plan, Target, build
-from tf2torch.text import count, some
-from tf2torch.torch_side.filling import fill
-from tf2torch.torch_side.state import describe, state_of, to_torch
-from tf2torch.tracing.trace import Trace, fingerprint
+from tf2torch.replay.units import Unit
 from tf2torch.verification.causes import Guess
-from tf2torch.verification.units import Unit
 
 
 def link_trace(trace: Trace, checkpoint: Checkpoint) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 
 
 @contextmanager

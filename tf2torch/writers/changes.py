@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from tf2torch.errors import Tf2TorchError
-from tf2torch.readers.record import WEIGHTS, record_of
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.readers.migration_record import WEIGHTS, record_of
 from tf2torch.writers import atomic
 
 _ELSEWHERE = "choose another name with -o"

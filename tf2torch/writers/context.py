@@ -12,7 +12,7 @@ from fastcrc.crc32 import iscsi as crc32c
 from tf2torch import __version__
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.plan import Plan
-from tf2torch.readers.record import RECORD, RECORD_VERSION
+from tf2torch.readers.migration_record import RECORD, RECORD_VERSION
 
 
 def digest(content: bytes) -> str:

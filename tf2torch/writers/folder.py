@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tf2torch.boxes import volume, whole
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.boxes import volume, whole
+from tf2torch.common.errors import Tf2TorchError
 from tf2torch.mapping.splits import TensorParallel
 from tf2torch.plan import Target
 from tf2torch.readers.finding.formats import SPLITS
-from tf2torch.readers.record import CONTEXT, WEIGHTS
+from tf2torch.readers.migration_record import CONTEXT, WEIGHTS
 from tf2torch.writers import shards
 from tf2torch.writers.context import Context
 from tf2torch.writers.folder_changes import CONFIG, INDEX, FolderChanges

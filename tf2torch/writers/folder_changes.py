@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tf2torch.errors import SourceError, Tf2TorchError
+from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.readers.finding.formats import SPLITS
 from tf2torch.readers.journal import INSIDE
 from tf2torch.readers.manifests import read_json
-from tf2torch.readers.record import CONTEXT, RECORD, WEIGHTS
+from tf2torch.readers.migration_record import CONTEXT, RECORD, WEIGHTS
 from tf2torch.writers.changes import Changes, among
 from tf2torch.writers.context import digest
 

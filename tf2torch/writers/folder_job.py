@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tf2torch.errors import CheckError, SourceError, Tf2TorchError
-from tf2torch.ranks.team import RankLostError, Team
-from tf2torch.text import count, some
+from tf2torch.common.errors import CheckError, SourceError, Tf2TorchError
+from tf2torch.common.text import count, some
+from tf2torch.distributed.team import RankLostError, Team
 from tf2torch.writers import atomic, progress_file, shards
 from tf2torch.writers.changes import Changes
 from tf2torch.writers.folder import Folder

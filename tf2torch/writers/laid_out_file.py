@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
-from tf2torch import boxes
-from tf2torch.dtypes import Array
-from tf2torch.errors import CheckError
-from tf2torch.handles import handle
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import CheckError
+from tf2torch.common.handles import handle
+from tf2torch.common.text import some
 from tf2torch.plan import Target
-from tf2torch.text import some
 
 _CHUNK = 512 * 1024
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch import engine
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.distributed.team import Team
 from tf2torch.mapping.splits import TensorParallel
 from tf2torch.plan import Target
-from tf2torch.ranks.team import Team
 from tf2torch.readers import journal
 from tf2torch.writers import atomic, folder
 from tf2torch.writers.changes import Changes

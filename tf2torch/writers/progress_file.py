@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import printable
 from tf2torch.readers.manifests import read_json
-from tf2torch.text import printable
 
 VERSION = 1
 _START_OVER = "Leave out --resume to start over."

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tf2torch.dtypes import SAFETENSORS_NAMES
-from tf2torch.errors import CheckError
+from tf2torch.common.dtypes import SAFETENSORS_NAMES
+from tf2torch.common.errors import CheckError
 from tf2torch.plan import Target
 from tf2torch.writers.laid_out_file import LaidOutFile
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tf2torch import boxes, engine
-from tf2torch.boxes import Box
+from tf2torch import engine
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError
-from tf2torch.ranks.team import Team
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError
+from tf2torch.distributed.team import Team
 from tf2torch.readers.safetensors import open_safetensors
 from tf2torch.writers.context import Context
 from tf2torch.writers.shards import Shard, labelled

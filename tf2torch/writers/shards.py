@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 from tf2torch import engine
-from tf2torch.boxes import Box
-from tf2torch.dtypes import Array
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import Array
+from tf2torch.distributed.team import share_out
 from tf2torch.plan import Target
-from tf2torch.ranks.team import share_out
 from tf2torch.writers.context import Context
 from tf2torch.writers.safetensors import SafetensorsFile
 

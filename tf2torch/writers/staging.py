@@ -10,11 +10,11 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError
 from tf2torch.readers import journal
 from tf2torch.readers.finding.formats import SPLITS
 from tf2torch.readers.journal import JOURNAL, LOCK, NEW, OLD
-from tf2torch.readers.record import CONTEXT, WEIGHTS
+from tf2torch.readers.migration_record import CONTEXT, WEIGHTS
 from tf2torch.writers import atomic
 from tf2torch.writers.changes import Changes
 from tf2torch.writers.folder_changes import INDEX, SHARD

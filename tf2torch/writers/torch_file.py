@@ -10,7 +10,7 @@ from typing import Any
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch.dtypes import TORCH_DTYPES
+from tf2torch.common.dtypes import TORCH_DTYPES
 from tf2torch.plan import Target
 from tf2torch.writers.laid_out_file import LaidOutFile
 from tf2torch.writers.torch_pickle import StoredTensor, dumps, with_tensors

@@ -8,9 +8,9 @@ import struct
 from dataclasses import dataclass
 from math import prod
 
-from tf2torch.boxes import Shape
-from tf2torch.dtypes import TORCH_STORAGES, DType
-from tf2torch.errors import Tf2TorchError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import TORCH_STORAGES, DType
+from tf2torch.common.errors import Tf2TorchError
 
 
 @dataclass(frozen=True, slots=True)

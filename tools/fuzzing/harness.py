@@ -12,7 +12,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 import tf2torch
-from tf2torch import tree
+from tf2torch.listing import keys
 from tf2torch.readers import table
 
 # Each target is a folder of seeds; every subfolder of it is one valid source.
@@ -130,9 +130,9 @@ def _exercise(folder: Path) -> bool:
             tf2torch.migrate(folder, folder / "mapping.yaml", dry_run=True)
             return False
         with tf2torch.readers.open_source(named if (named := folder / "named.json").exists() else folder) as checkpoint:
-            tensors = tree.matching(checkpoint, None)
-            tree.as_lines(checkpoint, tensors, depth=None, everything=True, fold=True)
-            json.dumps(tree.as_json(checkpoint, tensors))
+            tensors = keys.matching(checkpoint, None)
+            keys.as_lines(checkpoint, tensors, depth=None, everything=True, fold=True)
+            json.dumps(keys.as_json(checkpoint, tensors))
             for path in checkpoint:
                 if checkpoint.tensors[path].size < _READ_LIMIT:
                     checkpoint[path]

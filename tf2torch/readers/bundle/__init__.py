@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.bundle.graph_roles import assign_roles_by_graph
 from tf2torch.readers.bundle.index import read_index
 from tf2torch.readers.bundle.keras_models import reconcile_names

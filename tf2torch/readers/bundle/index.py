@@ -11,11 +11,11 @@ from typing import Any
 
 from fastcrc.crc32 import iscsi as crc32c
 
-from tf2torch.boxes import Box, Shape, extents
 from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.checkpoint.view import MAX_TENSORS, check_tensor_count
-from tf2torch.dtypes import DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Box, Shape, extents
+from tf2torch.common.dtypes import DType
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, table
 from tf2torch.readers.bundle.shards import Shards
 from tf2torch.readers.bundle.strings import StringStorage

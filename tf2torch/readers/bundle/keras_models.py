@@ -5,9 +5,9 @@ from itertools import takewhile
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.checkpoint.namespace import is_bookkeeping
+from tf2torch.common.text import count, natural_key, some
 from tf2torch.readers.copies import mark_copy, same_bytes
 from tf2torch.readers.layer_names import add_wrapper_aliases, plain_names
-from tf2torch.text import count, natural_key, some
 
 _MAX_NAMESAKES = 16
 _WRAPPED = ("cell", "layer")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.checkpoint.namespace import is_bookkeeping
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos
 from tf2torch.readers.bundle.strings import StringStorage
 

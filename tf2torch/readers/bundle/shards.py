@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from tf2torch.common.text import count
 from tf2torch.readers.impostors import explain_impostor
-from tf2torch.text import count
 
 _REPORTED = 3
 

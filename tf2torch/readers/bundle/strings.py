@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fastcrc.crc32 import iscsi as crc32c
 
-from tf2torch import boxes
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import checksum_error, opened, read_exactly
 from tf2torch.readers.table import read_varint
 

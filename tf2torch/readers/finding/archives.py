@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
 from tf2torch.readers.finding.staging import open_staged
 from tf2torch.readers.guards import check_expansion, inside

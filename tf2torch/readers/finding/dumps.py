@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import natural_key
 from tf2torch.readers.finding import formats
 from tf2torch.readers.finding.folders import MAX_DEPTH, UNRELATED, is_searched
-from tf2torch.text import natural_key
 
 MAX_FILES = 100_000
 DUMP_NAME = re.compile(r".+\.(np[yz]|pkl|pickle)", re.IGNORECASE | re.DOTALL)

@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import natural_key, some
 from tf2torch.readers.finding import formats
 from tf2torch.readers.finding.found import Found
 from tf2torch.readers.finding.runs import newest_of_each_run
-from tf2torch.text import natural_key, some
 
 MAX_DEPTH = 4
 BUNDLE_FILE = re.compile(r"(.*)\.(index|meta|data-\d{5}-of-\d{5})", re.DOTALL)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import table
 from tf2torch.readers.impostors import explain_impostor
 

@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, nearest
 from tf2torch.readers.finding import folders, formats
 from tf2torch.readers.finding.folders import BUNDLE_FILE, SAVED_MODEL_FILES
 from tf2torch.readers.finding.found import Found
 from tf2torch.readers.finding.runs import newest_of_each_run, run_of
-from tf2torch.text import count, nearest
 
 _MAX_LISTED = 20
 

@@ -13,7 +13,7 @@ import fsspec
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.view import MAX_PATH_DEPTH
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, table
 from tf2torch.readers.finding import dumps, folders, formats
 from tf2torch.readers.finding.found import Found

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from tf2torch.common.text import natural_key
 from tf2torch.readers.finding.found import Found
 from tf2torch.readers.finding.state_file import base_name, read_state_file
-from tf2torch.text import natural_key
 
 _STEP = re.compile(r"(.*)-(\d{1,30})((?:\.ckpt)?)", re.DOTALL)
 

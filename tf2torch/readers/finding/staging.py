@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 
 def open_staged(label: str, stage_and_open: Callable[[Path], Checkpoint]) -> Checkpoint:

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 
 from tf2torch.checkpoint import Tensor
+from tf2torch.common.text import count, some
 from tf2torch.readers.graph_def.flow import Flow
 from tf2torch.readers.graph_def.graph import Graph, GraphNode
 from tf2torch.readers.graph_def.names import recover_names
 from tf2torch.readers.graph_def.roles import role_of_constant
-from tf2torch.text import count, some
 
 FOLD_ADVICE = (
     "Folded kernels and biases fit only a torch model without those batch norms; "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, tensor_proto
 from tf2torch.readers.graph_def.graph import (
     CALL_ATTRIBUTES,

@@ -2,7 +2,7 @@
 
 import re
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.wire import varint
 
 _TEXT_START = re.compile(rb"\s*(\w+)\s*:?\s*([{<]|\d)")

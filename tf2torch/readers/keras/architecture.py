@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable, some
 from tf2torch.readers.keras import named, positional
 from tf2torch.readers.keras.config import LayerConfig, parse_config
 from tf2torch.readers.keras.faults import parse_object, reading
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.readers.manifests import check_json_size
-from tf2torch.text import printable, some
 
 _TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
 _COUNTER = re.compile(r"(_\d+)+$")

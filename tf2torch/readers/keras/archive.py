@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable, some
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.keras.faults import cut_off, parse_object, reading
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
@@ -14,7 +15,6 @@ from tf2torch.readers.keras.positional import name_tensors
 from tf2torch.readers.keras.sharded import read_json, scan_shards
 from tf2torch.readers.keras.zip_member import open_member, scan_member
 from tf2torch.readers.manifests import check_json_size
-from tf2torch.text import printable, some
 
 _WEIGHTS, _SHARD_INDEX = "model.weights.h5", "model.weights.json"
 _CONFIG, _METADATA = "config.json", "metadata.json"

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 _MODELS = ("Sequential", "Functional", "Model")
 _WRAPPED = ("layer", "backward_layer", "cell")

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.copies import same_bytes
 from tf2torch.readers.keras.slot_order import TrainedLayer, possible_orders
 from tf2torch.readers.keras.weight_names import NOT_TRAINED

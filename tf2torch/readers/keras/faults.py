@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 from zipfile import BadZipFile
 
-from tf2torch.errors import SourceError
-from tf2torch.text import printable
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable
 
 # h5py maps the C library's error classes to all of these.
 _PROVOKED = (

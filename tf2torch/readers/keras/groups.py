@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable
 from tf2torch.readers.keras.config import LayerConfig
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import fits_config, is_known_class
-from tf2torch.text import printable
 
 VARIABLE = re.compile(r"(.*[/\\])?vars/[^/]+", re.DOTALL)
 COUNTER = re.compile(r"_[0-9]{1,9}$")

@@ -11,17 +11,17 @@ from typing import Any
 import h5py  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from tf2torch import boxes
 from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.dtypes import DTYPES, Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import DTYPES, Array, DType
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable
 from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.keras.faults import corrupt, cut_off, reading
 from tf2torch.readers.keras.window import Region, Window
 from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened
-from tf2torch.text import printable
 
 MAX_DEPTH = 100
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -5,7 +5,8 @@ from collections import Counter
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import some
 from tf2torch.readers.copies import mark_copy, same_bytes
 from tf2torch.readers.keras.config import LayerConfig, parse_config
 from tf2torch.readers.keras.early_optimizers import link_early_slots
@@ -16,7 +17,6 @@ from tf2torch.readers.keras.theano import mark_kernels
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.readers.layer_names import add_wrapper_aliases, plain_names
 from tf2torch.readers.name_roles import role_of_model_variable
-from tf2torch.text import some
 
 _OWN_WEIGHTS = "top_level_model_weights"
 _OPTIMIZER = "optimizer_weights/"

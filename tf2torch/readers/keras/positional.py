@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Role, Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import natural_key, some
 from tf2torch.readers.keras.config import LayerConfig, as_dict, parse_config
 from tf2torch.readers.keras.groups import (
     COUNTER,
@@ -38,7 +39,6 @@ from tf2torch.readers.keras.weight_names import (
     weight_names,
 )
 from tf2torch.readers.layer_names import add_wrapper_aliases
-from tf2torch.text import natural_key, some
 
 _LAYER_LISTS = ("layers", DEPENDENCIES)
 _METRIC_LISTS = ("metrics", "_metrics", "_compile_metrics")

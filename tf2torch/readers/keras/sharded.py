@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.guards import inside
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.keras.config import as_dict

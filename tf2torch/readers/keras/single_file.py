@@ -7,12 +7,12 @@ from typing import Any
 import h5py  # type: ignore[import-untyped, unused-ignore]
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, natural_key, printable, some
 from tf2torch.readers.keras import architecture, named, positional
 from tf2torch.readers.keras.config import parse_config
 from tf2torch.readers.keras.faults import parse_object
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
-from tf2torch.text import count, natural_key, printable, some
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".hd5", ".he5", ".keras", ".weights", ".model", "")
 

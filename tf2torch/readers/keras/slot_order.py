@@ -8,9 +8,9 @@ orders that it allows are compared with the slots' shapes, and the caller accept
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.errors import SourceError
 
 _MAX_STATES = 50_000
 

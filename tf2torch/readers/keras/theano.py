@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tf2torch.checkpoint import Tensor, layouts
+from tf2torch.common.text import some
 from tf2torch.readers.keras.config import LayerConfig
-from tf2torch.text import some
 
 # Keras mirrors a depthwise kernel itself before Theano does, so that one is stored as TensorFlow's is.
 _KERNEL = re.compile(r"(recurrent_)?kernel|[WU]_[ifco]")

@@ -7,9 +7,9 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from tf2torch.boxes import Shape, leading_tile
 from tf2torch.checkpoint import Tensor
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape, leading_tile
+from tf2torch.common.errors import SourceError
 
 RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
 NOT_TRAINED = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count", "vector_u", *RENORM})

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch.boxes import Box
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import DTYPES, Array
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.keras.faults import corrupt, cut_off
 from tf2torch.readers.keras.hdf5 import Contents, scan

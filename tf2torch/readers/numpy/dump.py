@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Storage
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.dtypes import DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import DType
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.guards import check_expansion
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.numpy import npy

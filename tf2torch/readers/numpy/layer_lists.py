@@ -3,9 +3,9 @@
 Only lists whose shapes show which tensor is which get aliases. A norm's vectors look alike, so they keep positions.
 """
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.text import some
+from tf2torch.common.boxes import Shape
+from tf2torch.common.text import some
 
 
 def alias_layer_lists(tensors: list[Tensor]) -> list[str]:

@@ -10,10 +10,10 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import DTYPES, Array, DType
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.readers.decoding import DecodeOnceStorage
 from tf2torch.readers.guards import check_rank
 from tf2torch.readers.pickles.faults import Malformed

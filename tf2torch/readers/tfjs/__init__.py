@@ -6,7 +6,8 @@ from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count
 from tf2torch.readers.decoding import ConvertedStorage
 from tf2torch.readers.graph_def.constants import FOLD_ADVICE
 from tf2torch.readers.graph_def.names import link_names
@@ -18,7 +19,6 @@ from tf2torch.readers.tfjs.manifest import read_group
 from tf2torch.readers.tfjs.schema import MalformedError, entries, entry
 from tf2torch.readers.tfjs.shards import ShardGroup
 from tf2torch.readers.tfjs.topology import assign_roles_by_topology
-from tf2torch.text import count
 
 
 def open_tfjs(path: Path) -> Checkpoint:

@@ -8,9 +8,9 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage, Tensor
-from tf2torch.dtypes import DTYPES, Array, DType
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.readers.decoding import ConvertedStorage, DecodeOnceStorage
 from tf2torch.readers.guards import check_expansion, check_rank
 from tf2torch.readers.tensor_proto import memory_size

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import some
 from tf2torch.readers.impostors import explain_impostor
 from tf2torch.readers.storage import RawStorage, opened, read_exactly
-from tf2torch.text import some
 
 
 class ShardGroup:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import count, some
 from tf2torch.readers.decoding import ConvertedStorage
 from tf2torch.readers.graph_def.constants import FOLD_ADVICE
 from tf2torch.readers.graph_def.graph import check_node_count
@@ -22,7 +23,6 @@ from tf2torch.readers.tflite.flatbuffer import Flatbuffer, Record
 from tf2torch.readers.tflite.layers import Subgraph, stated_layers
 from tf2torch.readers.tflite.operators import OPERATORS, Usage, builtin_code, read_usage
 from tf2torch.readers.wire import CutOffError, Span, map_file
-from tf2torch.text import count, some
 
 _OPERATOR_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4  # fields of Model
 _TENSORS, _RESULTS = 0, 2  # fields of SubGraph

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.wire import CutOffError, Span
 
 _MAX_REUSE = 4  # tables may share vectors, so a small file could otherwise describe endless work

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tf2torch.errors import SourceError
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.tflite.flatbuffer import Record
 
 ADD, CONV, DEPTHWISE, FULLY_CONNECTED, TRANSPOSE_CONV, BATCH_MATMUL = 0, 3, 4, 9, 67, 126

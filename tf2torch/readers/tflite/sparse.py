@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from tf2torch.boxes import Shape
 from tf2torch.checkpoint import Tensor
-from tf2torch.dtypes import Array
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import SourceError
 
 
 @dataclass(slots=True)

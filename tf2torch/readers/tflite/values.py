@@ -7,10 +7,10 @@ from itertools import pairwise
 from math import prod
 from pathlib import Path
 
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage, Tensor
-from tf2torch.dtypes import DTYPES, Array, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import DTYPES, Array, DType
+from tf2torch.common.errors import SourceError
 from tf2torch.readers.decoding import ConvertedStorage, DecodeOnceStorage
 from tf2torch.readers.storage import RawStorage, UnreadableStorage
 from tf2torch.readers.tensor_proto import StoredValue

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
-from tf2torch.dtypes import DTYPES, TORCH_DTYPES, DType
-from tf2torch.errors import SourceError
+from tf2torch.common.dtypes import DTYPES, TORCH_DTYPES, DType
+from tf2torch.common.errors import SourceError
+from tf2torch.common.text import some
 from tf2torch.readers.guards import check_expansion, check_rank
 from tf2torch.readers.pickles import inert
 from tf2torch.readers.pickles.arrays import UNSUPPORTED, StoredArray
@@ -24,7 +25,6 @@ from tf2torch.readers.storage import UnreadableStorage
 from tf2torch.readers.torch.contents import Contents
 from tf2torch.readers.torch.storages import Blob, storage_of, view_of
 from tf2torch.readers.zips import data_offset, open_zip
-from tf2torch.text import some
 
 _PLAIN_TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 

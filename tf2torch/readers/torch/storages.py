@@ -9,10 +9,10 @@ from typing import Any
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch import boxes
-from tf2torch.boxes import Box, Shape
 from tf2torch.checkpoint import Storage
-from tf2torch.dtypes import DTYPES, TORCH_STORAGES, Array, DType
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.dtypes import DTYPES, TORCH_STORAGES, Array, DType
 from tf2torch.readers.pickles.faults import Malformed
 from tf2torch.readers.pickles.inert import Name, Persistent
 from tf2torch.readers.storage import RawStorage

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tf2torch.tracing.trace import Op
+from tf2torch.frontends.trace import Op
+from tf2torch.replay.flow import Flow
+from tf2torch.replay.measure import arrangements
+from tf2torch.replay.tape import Step, Tape
 from tf2torch.verification.causes import Guess, numbers_in
 from tf2torch.verification.causes.spatial import spatial_options
-from tf2torch.verification.flow import Flow
-from tf2torch.verification.measure import arrangements
-from tf2torch.verification.tape import Step, Tape
 
 INPUT = "the input"
 _NEARBY = 12

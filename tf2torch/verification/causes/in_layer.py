@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from tf2torch.tracing.trace import Op
+from tf2torch.frontends.trace import Op
+from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, Unit
 from tf2torch.verification.causes import Guess, epsilons_to_try
 from tf2torch.verification.causes.padding import convolution_guesses, transposed_guesses
 from tf2torch.verification.causes.recurrent import recurrent_guesses
-from tf2torch.verification.units import CONVOLUTIONS, TRANSPOSED, Unit
 
 
 def layer_guesses(unit: Unit, ops: list[Op], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from tf2torch.tracing.trace import Op
+from tf2torch.frontends.trace import Op
+from tf2torch.replay.units import Unit
 from tf2torch.verification.causes import Guess
-from tf2torch.verification.units import Unit
 
 
 def convolution_guesses(unit: Unit, ops: list[Op], given: Tensor, expected: Tensor) -> Iterator[Guess]:

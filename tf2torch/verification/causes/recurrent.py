@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from tf2torch import nn as tf_nn
 from tf2torch.nn.gates import RecurrentActivation
+from tf2torch.replay.units import Unit
 from tf2torch.verification.causes import Guess
-from tf2torch.verification.units import Unit
 
 
 def recurrent_guesses(unit: Unit) -> Iterator[Guess]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch import nn as tf_nn
-from tf2torch.tracing.trace import Op
+from tf2torch.frontends.trace import Op
+from tf2torch.replay.tape import Step, Tape
 from tf2torch.verification.causes import epsilons_to_try
-from tf2torch.verification.tape import Step, Tape
 
 Options = Iterator[tuple[str, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
 

@@ -1,0 +1,1 @@
+"""The public verbs. The command line only parses arguments for these, and prints their results."""

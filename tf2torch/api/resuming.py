@@ -1,0 +1,63 @@
+"""The verb that resumes training: fill a torch optimizer from a source."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tf2torch.api.migration import PathLike, checked_plan, opened
+from tf2torch.api.summary import Summary, summarise
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.text import printable
+from tf2torch.distributed.fingerprints import fingerprints
+from tf2torch.frontends.torch.dtensors import team_holding
+from tf2torch.frontends.torch.state import describe, state_of
+from tf2torch.mapping import load_mapping
+from tf2torch.optimizers.hooks import abandon_step, unwrapped
+from tf2torch.optimizers.transfer import plan_transfer
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load_optimizer(
+    optimizer: torch.optim.Optimizer,
+    model: torch.nn.Module,
+    source: PathLike | Checkpoint,
+    mapping: PathLike,
+    *,
+    exact: bool = True,
+    which: str | None = None,
+) -> Summary:
+    """Give a torch optimizer the source's moments, count of steps and settings. `load_into` loads the weights.
+
+        optimizer = torch.optim.Adam(model.parameters(), eps=1e-7)
+        print(tf2torch.load_optimizer(optimizer, model, "ckpt/", "net.yaml"))
+
+    Settings that the source does not store stay as given, and must be TensorFlow's. Where TensorFlow's update differs
+    from torch's, step hooks follow it, unless `exact` is false. `which` names one of several stored optimizers.
+    Every change is logged, and listed in the summary's notes. After an error the optimizer is unchanged.
+    If the model holds DTensors, every rank of their mesh must call this.
+    """
+    optimizer = unwrapped(optimizer)
+    from tf2torch.optimizers.in_memory import install  # imports torch, which is now known to be there
+
+    abandon_step(optimizer)
+    team = team_holding(state_of(model).values())
+    with team.together(), opened(source) as checkpoint:
+        document = load_mapping(mapping)
+        plan = checked_plan(document, checkpoint, describe(model), None, False)
+        if team.size > 1:
+            team.agree({**fingerprints(checkpoint, document, plan), "options": (exact, which)})
+        transfer = plan_transfer(optimizer, model, checkpoint, plan, exact=exact, which=which)
+        install(optimizer, transfer, team)
+    for note in transfer.notes if team.leads else ():
+        logging.getLogger("tf2torch").warning("%s", printable(note))
+    targets = {target.key: target for target in transfer.targets}
+    used = dict.fromkeys(tensor for target in targets.values() for tensor in target.value.sources())
+    rest = [tensor for tensor in plan.set_aside if tensor not in used]
+    loaded = replace(
+        plan, targets=targets, mapped=list(used), set_aside=rest, notes=[*checkpoint.notes, *transfer.notes]
+    )
+    return summarise(checkpoint, loaded, None)

@@ -1,0 +1,66 @@
+"""What a migration did, for programs and for people."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.text import count, printable, size_text, some
+from tf2torch.plan import Plan, Target
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """`str(summary)` is what the command prints."""
+
+    source: str
+    output: Path | None  # None if nothing was written
+    keys: tuple[str, ...]
+    nbytes: int
+    mapped: tuple[str, ...]  # source paths
+    ignored: tuple[str, ...]
+    set_aside: Mapping[str, str]  # source path to role
+    notes: tuple[str, ...]
+    plan: tuple[str, ...]  # a line for each key: its shape, its source and how it is made; dry runs only
+
+    def __str__(self) -> str:
+        lines = [
+            f"Source     {self.source}",
+            f"Mapped     {count(len(self.mapped), 'tensor')} to {count(len(self.keys), 'key')}, "
+            f"{size_text(self.nbytes)}",
+            f"Ignored    {count(len(self.ignored), 'weight')}" + (f": {some(self.ignored)}" if self.ignored else ""),
+            f"Set aside  {self._set_aside_text()}",
+            *([f"Wrote      {self.output}"] if self.output else []),
+            *self.notes,
+        ]
+        return "\n".join(map(printable, lines))
+
+    __repr__ = __str__
+
+    def _set_aside_text(self) -> str:
+        roles = Counter(self.set_aside.values())
+        state = some(path for path, role in self.set_aside.items() if role == "state")
+        parts = [f"{n:,} {role}" + (f" ({state})" if role == "state" else "") for role, n in sorted(roles.items())]
+        return count(len(self.set_aside), "tensor") + (f": {', '.join(parts)}" if parts else "")
+
+
+def summarise(checkpoint: Checkpoint, plan: Plan, output: Path | None, with_plan: bool = False) -> Summary:
+    return Summary(
+        source=checkpoint.location,
+        output=output,
+        keys=tuple(plan.targets),
+        nbytes=plan.nbytes,
+        mapped=tuple(tensor.path for tensor in plan.mapped),
+        ignored=tuple(tensor.path for tensor in plan.ignored),
+        set_aside={tensor.path: tensor.role for tensor in plan.set_aside},
+        notes=tuple(plan.notes),
+        plan=tuple(map(_plan_line, plan.targets.values())) if with_plan else (),
+    )
+
+
+def _plan_line(target: Target) -> str:
+    steps = ", ".join(step if len(step) <= 72 else step[:71] + "…" for step in target.steps) or "copy"
+    return printable(f"{target.key}  {target.value.shape} {target.value.dtype}  <-  {target.origin}  [{steps}]")

@@ -1,0 +1,111 @@
+"""From a source and the user's options to a finished trace."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import some
+from tf2torch.frontends.tensorflow.given_inputs import describe, fit_arrays, fit_shapes, read_inputs, read_shapes
+from tf2torch.frontends.tensorflow.safety import check_ops
+from tf2torch.frontends.tensorflow.seeding import seeded_arrays, shapes_to_try
+from tf2torch.frontends.tensorflow.session import run
+from tf2torch.frontends.trace import Graph, Op, TraceWriter, Weight, fingerprint
+from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure
+from tf2torch.importers.tensorflow.runtime import quiet_logger
+from tf2torch.importers.tensorflow.sources import Choices, find_model
+
+_RANDOM = re.compile(r"(Stateless)?(Random|TruncatedNormal|Multinomial)")
+
+
+def record_trace(
+    checkpoint: Checkpoint,
+    path: Path,
+    *,
+    inputs: Any = None,
+    input_shape: Any = None,
+    tf_model: Any = None,
+    tf_model_args: Any = None,
+    outputs: Any = None,
+    signature: str | None = None,
+    seed: int = 0,
+    allow_code: bool = False,
+) -> None:
+    """Run the model once on the checkpoint's values, and write what it computed to `path`."""
+    if inputs is not None and input_shape is not None:
+        raise Tf2TorchError("Pass --input or --input-shape, not both.")
+    if seed < 0:
+        raise Tf2TorchError(f"The seed must be 0 or more, not {seed}.")
+    checkpoint.require_intact()
+    given = None if inputs is None else read_inputs(inputs)
+    shapes = None if input_shape is None else read_shapes(input_shape)
+    tensors = [outputs] if isinstance(outputs, str) else list(outputs or ())
+    choices = Choices(tf_model, tf_model_args, tensors, signature, allow_code, isinstance(given, dict))
+    open_model = find_model(checkpoint, choices)
+    with quiet_logger():
+        model, arrays = open_model(), None
+        _require_numbers(model)
+        if given is not None:
+            fitted, arrays = fit_arrays(given, model.inputs)
+            tries = [fitted]
+        else:
+            tries = [fit_shapes(shapes, model.inputs)] if shapes else shapes_to_try(model.inputs)
+        free = [wanted for wanted in model.inputs or () if None in (wanted.shape or ())[1:]]  # not just the batch
+        were_chosen = given is None and shapes is None and bool(free)
+        failures = []
+        for attempt in tries:
+            try:
+                built = model.build(attempt)
+                program = replace(built, nodes={n: replace(v) for n, v in built.nodes.items()}, notes=[*built.notes])
+                program.prune()
+                check_ops(program, allow_code)
+                if were_chosen:
+                    program.notes.append(f"Unknown dimensions were chosen: {describe(attempt)}. See --input-shape.")
+                _write(checkpoint, program, attempt, arrays or seeded_arrays(program, attempt, seed), path)
+                return
+            except RunFailure as failure:
+                failures.append(failure)
+    others = ", and other sizes failed too" if len(tries) > 1 else ""
+    raise Tf2TorchError(
+        f"{failures[0]}\nIts input was {describe(tries[0])}{others}. "
+        "Pass --input-shape or --input with what the model expects."
+    )
+
+
+def _require_numbers(model: Model) -> None:
+    if texts := [wanted.name for wanted in model.inputs or () if wanted.dtype in ("string", "variant", "resource")]:
+        raise Tf2TorchError(
+            f"The input {some(texts)} takes text or serialised records, and only numbers can be recorded. Pass "
+            "--signature with one that takes arrays, or --tf-model SPEC with the model behind the parsing."
+        )
+
+
+def _write(checkpoint: Checkpoint, program: Program, inputs: list[Input], arrays: list[Array], path: Path) -> None:
+    values = {wanted.name: program.inputs[wanted.name] for wanted in inputs}
+    with TraceWriter(path) as writer:
+        ops, outputs = run(program, dict(zip(values.values(), arrays, strict=True)), writer)
+        tensors = {tensor.path: tensor for tensor in program.weights.values()}
+        weights = {
+            used: Weight(fingerprint(tensors[used]), tensors[used].name, program.layer_settings.get(used, {}))
+            for used in dict.fromkeys(used for op in ops for used in op.weights)
+        }
+        notes = list(dict.fromkeys([*program.notes, *_warnings(program, ops)]))
+        writer.finish(Graph(checkpoint.location, values, outputs, ops, weights, notes))
+
+
+def _warnings(program: Program, ops: list[Op]) -> list[str]:
+    notes, nodes = [], program.nodes.values()
+    if training := [op.name for op in ops if "BatchNorm" in op.kind and op.weights and op.settings.get("is_training")]:
+        notes.append(
+            f"Batch norm is baked in training mode at {some(training)}: it uses the batch's statistics, not the "
+            "stored ones. Record an export made for inference, or pass --tf-model."
+        )
+    inner = [node for function in program.called_functions(nodes).values() for node in function.node_def]
+    if random := [node.name for node in (*nodes, *inner) if _RANDOM.match(node.op)]:
+        notes.append(f"The model drew random numbers at {some(random)}, so no port can match what follows exactly.")
+    if stale := [node.name for node in nodes if node.reads_after_write]:
+        notes.append(f"The model assigns to a variable before {some(stale)} reads it. The assignment was left out.")
+    return notes

@@ -1,0 +1,116 @@
+"""Fill a torch model, or this rank's part of a sharded one. After an error on any rank, all are unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from tf2torch import engine
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import Array
+from tf2torch.common.errors import CheckError, Tf2TorchError
+from tf2torch.distributed.parts import PartReader
+from tf2torch.distributed.team import Team
+from tf2torch.frontends.torch import meta
+from tf2torch.frontends.torch.dtensors import is_sharded, local, local_part, with_local
+from tf2torch.frontends.torch.state import describe, state_of, to_torch
+from tf2torch.plan import Target, build
+
+if TYPE_CHECKING:
+    import torch
+
+_SET_ASIDE = 64 << 20  # this much of a rank's part waits in memory, which spares it the second reading
+
+
+def fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None = None) -> None:
+    import torch
+
+    team, state, parameters = team or Team(), state_of(model), describe(model)
+    _refuse_overlaps({key: local(tensor) for key, tensor in state.items() if not parameters[key].tied_to})
+    if any(tensor.is_meta for tensor in state.values()):
+        meta.refuse_unfillable(model, state)
+    reader, sharded = PartReader(), any(map(is_sharded, state.values()))
+    parts: dict[str, Target] = {}
+    for target in targets:
+        key = parameters[target.key].tied_to or target.key
+        value = local_part(key, state[key], build.cast(target.value, parameters[key].dtype))
+        parts.setdefault(key, replace(target, key=key, value=reader.narrow(value) if sharded else value))
+
+    def read(chosen: list[Target], destinations: Mapping[str, torch.Tensor]) -> None:
+        def store(key: str, box: boxes.Box, values: Array) -> None:
+            if key in destinations:
+                with torch.inference_mode(destinations[key].is_inference()):
+                    destinations[key][boxes.index(box)].copy_(to_torch(values, parameters[key].dtype))
+
+        engine.run(chosen, engine.Visitor(store), team.tick)
+
+    # The first reading finds any bad checksum or overflow while the model is still untouched.
+    hooked = _is_loaded_by_hooks(model, state)
+    aside = _room_aside({key: state[key] for key in parts}, hooked, _SET_ASIDE if sharded else 0)
+    try:
+        read(list(parts.values()), aside)
+    except CheckError:
+        for tensor in (tensor for target in targets if sharded for tensor in target.value.sources()):
+            tensor.verify()  # a flipped bit can look like a huge value
+        raise
+    reader.check(team)
+    team.share(None)
+
+    firsts = {key: parameter.tied_to or key for key, parameter in parameters.items()}
+    ready = {key: aside[first] for key, first in firsts.items() if first in aside}
+    in_place = {key: local(state[key]).detach() for key in parts if not (hooked or state[key].is_meta)}
+    read([parts[key] for key in in_place if key not in aside], in_place)
+    for key in in_place.keys() & aside.keys():
+        with torch.inference_mode(in_place[key].is_inference()):
+            in_place[key].copy_(aside[key])
+    if unborn := [key for key in ready if state[key].is_meta]:
+        meta.materialise(model, {id(state[key]): with_local(state[key], ready[key]) for key in unborn})
+    if hooked:
+        model.load_state_dict(model.state_dict() | {key: with_local(state[key], ready[key]) for key in ready})
+
+
+def _room_aside(state: Mapping[str, torch.Tensor], for_all: bool, budget: int) -> dict[str, torch.Tensor]:
+    import torch
+
+    aside, device = {}, meta.device_for_new(state)
+    for key, tensor in state.items():
+        held = local(tensor).detach()
+        if tensor.is_meta:
+            aside[key] = torch.empty_like(held, device=device)
+        elif for_all or held.nbytes < budget:
+            aside[key] = torch.empty_like(held, device="cpu")
+            budget -= held.nbytes
+    return aside
+
+
+def _is_loaded_by_hooks(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> bool:
+    """If so, only load_state_dict knows where the values go. The hooks of FSDP2 and its kin change no value."""
+    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    hooks = (
+        getattr(hook, "hook", hook)
+        for module in model.modules()
+        for hook in (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
+    )
+    foreign = any(not getattr(hook, "__module__", "").startswith("torch.distributed.") for hook in hooks)
+    return foreign or not all(id(tensor) in own for tensor in state.values())
+
+
+def _refuse_overlaps(state: dict[str, torch.Tensor]) -> None:
+    """Different views of the same memory, such as a weight tied to another's transpose, would overwrite each other."""
+    spans = sorted(
+        (tensor.untyped_storage()._cdata, tensor.storage_offset() * tensor.element_size(), tensor.nbytes, key)
+        for key, tensor in state.items()
+        if tensor.numel() and _is_dense(tensor)
+    )
+    for (storage, start, size, key), (next_storage, next_start, _, other) in pairwise(spans):
+        if storage == next_storage and next_start < start + size:
+            raise Tf2TorchError(
+                f"{key} and {other} are different views of the same memory, so loading one would change the other. "
+                "Load before tying them."
+            )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()

@@ -1,0 +1,93 @@
+"""A torch model's state dict, as the rest of the package sees tensors."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.common.dtypes import DTYPES, Array, DType
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.extras import require
+from tf2torch.frontends.torch.dtensors import is_sharded, local
+from tf2torch.frontends.torch.wrappers import as_in_state, unwrapped_keys
+from tf2torch.mapping import Parameter
+from tf2torch.readers.storage import UnreadableStorage
+
+if TYPE_CHECKING:
+    import torch
+
+
+def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    torch = require("torch", "A torch model")
+    if not isinstance(model, torch.nn.Module):
+        raise Tf2TorchError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
+    for key, tensor in state.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Tf2TorchError(f"{key} belongs to a lazy module and has no shape yet. Run the model once first.")
+    return state
+
+
+def describe(model: torch.nn.Module) -> dict[str, Parameter]:
+    parameters: dict[str, Parameter] = {}
+    first_keys: dict[object, str] = {}
+    state = state_of(model)
+    settings = {as_in_state(name): _settings(module) for name, module in model.named_modules(remove_duplicate=False)}
+    unwrapped = unwrapped_keys(model, state)
+    trained = set(map(id, model.parameters()))
+    for key, tensor in state.items():
+        # The storage object, not its address: on the meta device every address is zero.
+        held = local(tensor)
+        identity = (held.untyped_storage()._cdata, held.storage_offset(), tensor.shape, held.stride())
+        first = first_keys.setdefault(identity, key)
+        name = str(tensor.dtype).removeprefix("torch.")
+        dtype = DTYPES.get(name, DType(name, "opaque", 0))
+        parameters[key] = Parameter(
+            tuple(tensor.shape),
+            dtype,
+            tied_to="" if first == key else first,
+            settings=settings.get(key.rpartition(".")[0], {}),
+            is_trained=id(tensor) in trained,
+            unwrapped=unwrapped.get(key, ""),
+            read=None if tensor.is_meta else partial(to_numpy, tensor, dtype),
+        )
+    return parameters
+
+
+def _settings(module: torch.nn.Module) -> dict[str, object]:
+    from torch import nn
+
+    if isinstance(module, nn.GRU | nn.GRUCell):
+        # A subclass of the user's own may compute either.
+        stock = type(module) in (nn.GRU, nn.GRUCell)
+        return {"reset_after": getattr(module, "reset_after", True)} if stock or hasattr(module, "reset_after") else {}
+    if isinstance(module, nn.MultiheadAttention):
+        return {"num_heads": module.num_heads}
+    return {"transposed": module.transposed} if isinstance(module, nn.modules.conv._ConvNd) else {}
+
+
+def as_listing(model: torch.nn.Module, label: str) -> Checkpoint:
+    """The model's keys and shapes, for `tree`."""
+    unread = UnreadableStorage("only the model's shapes were taken.")
+    tensors = [
+        Tensor(key, parameter.shape, parameter.dtype, unread, owner=parameter.tied_to)
+        for key, parameter in describe(model).items()
+    ]
+    return Checkpoint(Path(label), f"torch model {type(model).__name__}", tensors, separator=".")
+
+
+def to_torch(values: Array, dtype: DType) -> torch.Tensor:
+    import torch
+
+    raw = torch.from_numpy(values.reshape(-1).view("u1").copy())
+    return raw.view(getattr(torch, dtype.name)).reshape(values.shape)
+
+
+def to_numpy(tensor: Any, dtype: DType) -> Array:
+    import torch
+
+    tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    raw: Array = tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy()
+    return raw.view(dtype.numpy).reshape(tuple(tensor.shape))

@@ -1,0 +1,175 @@
+"""A recorded run: the ops that touched the data, the weights that each took, and every value.
+
+On disk it is an uncompressed zip of `trace.json` and one `.npy` for each value. It holds no pickle.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from dataclasses import asdict, dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
+from fastcrc.crc32 import iso_hdlc as crc32
+
+from tf2torch.checkpoint import Tensor
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import DTYPES, Array
+from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.manifests import MAX_JSON_SIZE, parse_json
+from tf2torch.readers.storage import RawStorage
+from tf2torch.readers.zips import ZIP_FAULTS, data_offset, open_zip
+
+VERSION = 1
+_INDEX = "trace.json"
+_PIECE = 1 << 22
+
+
+class NothingToRun(Tf2TorchError):
+    """The source holds weights, but no model that TensorFlow could run."""
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    kind: str  # TensorFlow's name for it, such as Conv2D
+    inputs: list[str]  # values; those that are no arrays, such as tensor lists, are named but not stored
+    outputs: list[str]
+    weights: list[str] = field(default_factory=list)  # paths that reach it without passing through another Op
+    settings: dict[str, Any] = field(default_factory=dict)  # padding, strides, epsilon, alpha and the like
+    constants: list[list[float]] = field(default_factory=list)  # small ones that reach it in the same way
+
+
+@dataclass
+class Weight:
+    fingerprint: str
+    name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # of its Keras layer: momentum, epsilon
+
+
+@dataclass
+class Graph:
+    source: str
+    inputs: dict[str, str]  # the model's names, in its order, to values
+    outputs: dict[str, str]
+    ops: list[Op]  # each after its inputs
+    weights: dict[str, Weight]
+    notes: list[str] = field(default_factory=list)  # warnings for the report
+
+
+def fingerprint(tensor: Tensor) -> str:
+    """Tells whether a trace was recorded with this tensor's values."""
+    crc = 0
+    for box in boxes.grid(boxes.whole(tensor.shape), boxes.leading_tile(tensor.shape, _PIECE)):
+        crc = crc32c(tensor.read(box).reshape(-1).view("u1").data, crc)
+    return f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]{crc:08x}"
+
+
+class TraceWriter:
+    """Values go to the file as they come. Not safe for several threads at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._archive = zipfile.ZipFile(path, "w")
+        self._values: dict[str, dict[str, Any]] = {}
+
+    def __enter__(self) -> TraceWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._archive.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def add(self, name: str, values: Array) -> None:
+        """Takes numbers and booleans. `computed_in` keeps the precision of types that .npy lacks."""
+        computed_in = values.dtype.name
+        values = np.asarray(values, np.float32 if values.dtype.kind == "V" else values.dtype.newbyteorder("<"), "C")
+        member = f"values/{len(self._values)}.npy"
+        with self._archive.open(member, "w", force_zip64=True) as file:
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+            file.write(values.reshape(-1).view("u1").data)
+        described = {"shape": values.shape, "dtype": values.dtype.name, "computed_in": computed_in}
+        self._values[name] = {"file": member, **described}
+
+    def finish(self, graph: Graph) -> None:
+        self._archive.writestr(_INDEX, json.dumps({"version": VERSION, **asdict(graph), "values": self._values}))
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise SourceError(f"The trace {path} does not exist. Make one with `tf2torch record`.")
+        try:
+            with open_zip(path) as archive:
+                self._members = {member.filename: member for member in archive.infolist()}
+                if self._members[_INDEX].file_size > MAX_JSON_SIZE:
+                    raise ValueError
+                document = parse_json(archive.read(_INDEX), path)
+            if document["version"] != VERSION:
+                raise _NewerVersion(f"{path} is a trace of version {document['version']}. Upgrade tf2torch to read it.")
+            self._values = document["values"]
+            self.shapes: dict[str, boxes.Shape] = {n: tuple(map(int, v["shape"])) for n, v in self._values.items()}
+            self.dtypes = {name: DTYPES[value["computed_in"]] for name, value in self._values.items()}
+            self.graph = _graph(document)
+            if not self.shapes.keys() >= {*self.graph.inputs.values(), *self.graph.outputs.values()}:
+                raise ValueError
+        except _NewerVersion:
+            raise
+        except (SourceError, *ZIP_FAULTS, LookupError, TypeError, AttributeError):
+            raise SourceError(explain_impostor(path) or self._damaged()) from None
+        self._checked: set[str] = set()
+
+    def read(self, name: str) -> Array:
+        """A value, checksummed the first time."""
+        try:
+            member, dtype = self._members[self._values[name]["file"]], DTYPES[self._values[name]["dtype"]]
+        except (LookupError, TypeError):
+            raise SourceError(self._damaged()) from None
+        shape, size = self.shapes[name], member.compress_size
+        if not dtype.itemsize or min(shape, default=0) < 0 or prod(shape) * dtype.itemsize > size:
+            raise SourceError(self._damaged())
+        checksum = None if name in self._checked else (crc32, member.CRC)
+        stored = RawStorage(self.path, data_offset(self.path, member), (size,), DTYPES["uint8"], checksum)
+        data = Tensor(name, (size,), DTYPES["uint8"], stored).read()
+        self._checked.add(name)
+        return data[size - prod(shape) * dtype.itemsize :].view(dtype.numpy).reshape(shape)
+
+    def _damaged(self) -> str:
+        return f"{self.path} is not a trace, or it is cut off or corrupt. Make one with `tf2torch record`."
+
+
+class _NewerVersion(SourceError):
+    """The file is sound, but newer than this program."""
+
+
+def _graph(document: dict[str, Any]) -> Graph:
+    def texts(values: Any) -> list[str]:
+        return [str(value) for value in values]
+
+    ops = [
+        Op(
+            str(op["name"]),
+            str(op["kind"]),
+            texts(op["inputs"]),
+            texts(op["outputs"]),
+            texts(op["weights"]),
+            dict(op["settings"]),
+            [[float(number) for number in constant] for constant in op["constants"]],
+        )
+        for op in document["ops"]
+    ]
+    weights = {
+        path: Weight(str(weight["fingerprint"]), str(weight["name"]), dict(weight["settings"]))
+        for path, weight in document["weights"].items()
+    }
+    if not weights.keys() >= {path for op in ops for path in op.weights}:
+        raise ValueError
+    inputs, outputs = ({name: str(value) for name, value in document[side].items()} for side in ("inputs", "outputs"))
+    return Graph(str(document["source"]), inputs, outputs, ops, weights, texts(document["notes"]))

@@ -1,0 +1,1 @@
+"""Make the op graph and the layer graph of a source."""

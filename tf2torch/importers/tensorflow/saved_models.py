@@ -1,0 +1,214 @@
+"""TF2 SavedModels, read from their protos: `tf.saved_model.load` takes far longer than the run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.common.text import natural_key
+from tf2torch.importers.tensorflow.graphs import choose_outputs, link_constants, open_meta_graph
+from tf2torch.importers.tensorflow.inlining import add_call, inline_calls, program_with_library
+from tf2torch.importers.tensorflow.linking import STATE_NOTE, escaped, layer_settings, original_of
+from tf2torch.importers.tensorflow.program import Input, Model, Program, dtype_name, node_name, partial_shape
+from tf2torch.importers.tensorflow.proto_files import read_meta_graph
+from tf2torch.importers.tensorflow.signatures import choose_signature
+from tf2torch.readers.wire import map_file
+
+Route = tuple[str | int, ...]
+
+
+def open_saved_model(checkpoint: Checkpoint, signature: str | None, outputs: list[str]) -> Model:
+    text = checkpoint.local / "saved_model.pbtxt"
+    binary = text.with_suffix(".pb")
+    meta_graph = read_meta_graph(text if text.is_file() and not binary.is_file() else binary, "SavedModel")
+    if not meta_graph.object_graph_def.nodes:
+        return open_meta_graph(checkpoint, meta_graph, outputs, signature)
+    try:
+        return _Export(checkpoint, meta_graph).model(signature, outputs)
+    except LookupError as error:
+        raise SourceError(f"{checkpoint.location} refers to a part that it lacks ({error}). Export it again.") from None
+
+
+class _Export:
+    def __init__(self, checkpoint: Checkpoint, meta_graph: Any) -> None:
+        self._checkpoint, self._graph_def = checkpoint, meta_graph.graph_def
+        self._objects = meta_graph.object_graph_def.nodes
+        self._functions = meta_graph.object_graph_def.concrete_functions
+        self._tensors = self._tensors_by_object()
+        self._configs = self._keras_configs(checkpoint.local / "keras_metadata.pb")
+
+    def model(self, signature: str | None, outputs: list[str]) -> Model:
+        program = program_with_library(self._graph_def)
+        function = self._entry_point(signature)
+        inputs = self._inputs(function)
+        arguments = [program.add_input(described) for described in inputs]
+        captures = {number: self._capture(program, number) for number in self._functions[function].bound_inputs}
+        call = add_call(program, function, arguments + [captures[n] for n in self._functions[function].bound_inputs])
+        results = _tensor_specs(self._functions[function].output_signature)
+        named = {output_name(route): f"{call}:{at}" for at, (route, _) in enumerate(results)}
+        program.outputs = {name: named[name] for name in self._in_keras_order(list(named), "output_layers")}
+        inline_calls(program)
+        if outputs:
+            choose_outputs(program, outputs)
+        program.prune()
+        self._link(program, {n: node_name(t) for n, t in captures.items() if node_name(t) in program.nodes})
+        link_constants(program, self._checkpoint)
+        by_name = {described.name: described for described in inputs}
+        return Model([by_name[name] for name in self._input_order(list(by_name))], lambda _: program)
+
+    def _children(self, number: int | None) -> dict[str, int]:
+        return {} if number is None else {child.local_name: child.node_id for child in self._objects[number].children}
+
+    def _concrete(self, number: int | None) -> list[str]:
+        if number is None:
+            return []
+        bare = self._objects[number].bare_concrete_function.concrete_function_name
+        return [bare] if bare else list(self._objects[number].function.concrete_functions)
+
+    def _entry_point(self, signature: str | None) -> str:
+        root = self._children(0)
+        signatures = self._children(root.get("signatures"))
+        methods = {name: n for name, n in root.items() if self._concrete(n) and name not in signatures}
+        if signature is None and not signatures and "__call__" in methods:
+            signature = "__call__"
+        offered = signatures if signatures and signature is None else methods | signatures
+        if (chosen := choose_signature(offered, signature)) is None:
+            raise Tf2TorchError(
+                f"{self._checkpoint.location} was saved without a signature or a traced function, so it holds no "
+                "model to run. Pass --tf-model SPEC with code that builds the model."
+            )
+
+        def true_flags(function: str) -> int:  # `training` is one, under whatever name
+            return sum(leaf.bool_value for _, leaf in _leaves(self._functions[function].canonicalized_input_signature))
+
+        return min(self._concrete(offered[chosen]), key=true_flags)
+
+    def _inputs(self, function: str) -> list[Input]:
+        inputs: list[Input] = []
+        for route, spec in _tensor_specs(self._functions[function].canonicalized_input_signature):
+            name = route[-1] if isinstance(route[-1], str) else spec.name
+            if not name or any(name == other.name for other in inputs):
+                name = f"input_{len(inputs)}"
+            inputs.append(Input(name, dtype_name(spec.dtype), partial_shape(spec.shape)))
+        return inputs
+
+    def _input_order(self, names: list[str]) -> list[str]:
+        """A signature sorts its inputs. The functions beside it still have the model's order."""
+        root = self._children(0)
+        for method in ("_default_save_signature", "serve", "__call__"):
+            for function in self._concrete(root.get(method)):
+                leaves = _leaves(self._functions[function].canonicalized_input_signature)
+                own = [leaf.tensor_spec_value.name for _, leaf in leaves if leaf.HasField("tensor_spec_value")]
+                if sorted(own) == sorted(names):
+                    return own
+        return self._in_keras_order(names, "input_layers")
+
+    def _in_keras_order(self, names: list[str], side: str) -> list[str]:
+        listed = self._configs.get(0, {}).get(side)
+        layers = [entry[0] for entry in listed if isinstance(entry, list) and entry] if isinstance(listed, list) else []
+        return layers if sorted(layers, key=str) == sorted(names) else sorted(names, key=natural_key)
+
+    def _capture(self, program: Program, number: int) -> str:
+        captured = self._objects[number]
+        kind = captured.WhichOneof("kind")
+        if kind == "variable":
+            stored = self._tensors.get(number)
+            shape = stored.shape if stored else tuple(max(dim.size, 0) for dim in captured.variable.shape.dim)
+            return (
+                program.add_variable(captured.variable.name or "variable", captured.variable.dtype, shape).name + ":0"
+            )
+        if kind == "constant":
+            source = {node.name: node for node in self._graph_def.node}[captured.constant.operation]
+            node = program.add(source.name, "Const", dtype=source.attr["dtype"], value=source.attr["value"])
+            node.origin = source.name
+            return f"{node.name}:0"
+        # Assets and other resources serve lookups. They are refused if the outputs depend on them.
+        return program.add("table", "HashTableV2").name + ":0"
+
+    def _link(self, program: Program, nodes: dict[int, str]) -> None:
+        states: set[int] = set()
+        owners: dict[int, dict[str, Any]] = {}
+        for number in range(len(self._objects)):
+            children = self._children(number)
+            states.update(self._descendants(children.get("states")))
+            if settings := layer_settings(self._configs.get(number, {}).get):
+                owners |= dict.fromkeys(children.values(), settings)
+        for number, name in nodes.items():
+            if name not in program.variables:
+                continue
+            if number in states:
+                program.notes.append(STATE_NOTE)
+            elif tensor := self._tensors.get(number):
+                program.link(program.nodes[name], tensor)
+                program.layer_settings[tensor.path] = owners.get(number, {})
+            else:
+                raise SourceError(f"{self._checkpoint.location} holds no value for {name}. Export the model again.")
+
+    def _descendants(self, number: int | None) -> list[int]:
+        """The variables in nested lists."""
+        found = list(self._children(number).values())
+        for child in found:
+            if self._objects[child].user_object.identifier.startswith("trackable_"):
+                found += [inner for inner in self._children(child).values() if inner not in found]
+        return found
+
+    def _tensors_by_object(self) -> dict[int, Tensor]:
+        nodes, pending = {0: next(self._checkpoint.namespaces())}, [0]
+        for number in pending:
+            for name, child in self._children(number).items():
+                if child not in nodes and (node := nodes[number].children.get(escaped(name))):
+                    nodes[child] = node
+                    pending.append(child)
+        return {number: original_of(self._checkpoint, node.tensor) for number, node in nodes.items() if node.tensor}
+
+    def _keras_configs(self, metadata: Path) -> dict[int, dict[str, Any]]:
+        """They only add detail, so one that cannot be read is done without."""
+        texts: dict[int | None, Any] = {n: stored.user_object.metadata for n, stored in enumerate(self._objects)}
+        with suppress(SourceError, ValueError):
+            for entry in map_file(metadata).every(1) if metadata.is_file() else ():
+                if (route := entry.only(3)) and (text := entry.only(5)):
+                    number: int | None = 0
+                    for name in route.copy().decode().split(".")[1:]:
+                        number = self._children(number).get(name)
+                    texts[number] = text.copy()
+        configs = {}
+        for number, described in texts.items():
+            with suppress(ValueError, LookupError, TypeError):
+                if described and number is not None:
+                    configs[number] = dict(json.loads(described)["config"])
+        return configs
+
+
+def output_name(route: Route) -> str:
+    text = "/".join(map(str, route))
+    return text if route and isinstance(route[0], str) else f"output_{text}" if route else "output"
+
+
+def _leaves(value: Any, route: Route = ()) -> Iterator[tuple[Route, Any]]:
+    """In the order of `tf.nest.flatten`."""
+    kind = value.WhichOneof("kind")
+    children: list[tuple[str | int, Any]]
+    if kind in ("list_value", "tuple_value"):
+        children = list(enumerate(getattr(value, kind).values))
+    elif kind == "dict_value":
+        children = [(key, value.dict_value.fields[key]) for key in sorted(value.dict_value.fields)]
+    elif kind == "named_tuple_value":
+        children = [(pair.key, pair.value) for pair in value.named_tuple_value.values]
+    else:
+        yield route, value
+        return
+    for key, child in children:
+        yield from _leaves(child, (*route, key))
+
+
+def _tensor_specs(structure: Any) -> list[tuple[Route, Any]]:
+    leaves = list(_leaves(structure))
+    if any(leaf.HasField("type_spec_value") for _, leaf in leaves):
+        raise Tf2TorchError(
+            "The model takes or gives ragged or sparse tensors, which cannot be recorded. "
+            "Pass --signature with one that uses dense arrays, or --tf-model SPEC."
+        )
+    return [(route, leaf.tensor_spec_value) for route, leaf in leaves if leaf.HasField("tensor_spec_value")]

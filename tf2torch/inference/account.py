@@ -1,0 +1,146 @@
+"""Turn pairs and doubts into a proposal: rules for what is certain, questions for the rest, and what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import nn
+
+from tf2torch.common.text import count, some
+from tf2torch.frontends.torch.state import state_of
+from tf2torch.inference.assembly import Assembler, Assembly
+from tf2torch.inference.links import Link, links_of
+from tf2torch.inference.parts import Destination, Layer, Origin, Pairs, Part
+from tf2torch.inference.proposal import Proposal, Question, RuleText
+
+_MAX_CANDIDATES = 4
+_LISTED = 8
+_FEW_VALUES = 16
+
+
+class Account:
+    def __init__(self, assembler: Assembler, model: nn.Module, method: str) -> None:
+        self.assembler, self.notes = assembler, [method]
+        self.pairs: Pairs = {}
+        self.ways: dict[Destination, int] = {}
+        self._state = state_of(model)
+        self._reasons: dict[Destination, str] = {}
+        self._candidates: dict[Destination, list[list[RuleText]]] = {}
+        self._spoken_for: set[Origin] = set()
+
+    def doubt_way(self, link: Link, numbers: Iterable[int], reason: str) -> None:
+        ways, known = self.assembler.ways(link), self._candidates.setdefault(link.destinations[0], [])
+        known += [ways[number].rules for number in numbers if number < len(ways) and ways[number].rules not in known]
+        for layer in link.destinations:
+            self._reasons.setdefault(layer, reason)
+        self._spoken_for.update(link.origins)
+
+    def doubt_pairs(self, other: Pairs, reason: str) -> None:
+        """`other` is as likely as the present pairs, so neither stands where they differ."""
+        differing = {part for part in {*other, *self.pairs} if other.get(part) is not self.pairs.get(part)}
+        for pairs in (self.pairs, other):
+            for link in links_of(pairs) if differing else []:
+                if any(target in differing for target, _ in link.pairs):
+                    self.doubt_way(link, [self.ways.get(link.destinations[0], 0)], reason)
+
+    def doubt_cell(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
+        reason = f"The source has {count(len(sources), 'layer')} of its size, and nothing shows which belongs here"
+        if len(sources) == 1:
+            reason = "One layer of the source has its size, but nothing shows that it belongs here"
+        for number, target in enumerate(targets):
+            self._reasons.setdefault(target.layer, reason)
+            start = number * len(sources) // len(targets)
+            for source in [*sources[start : start + _MAX_CANDIDATES], *sources[:_MAX_CANDIDATES]][:_MAX_CANDIDATES]:
+                self.doubt_way(Link(((target, source),)), [0], reason)
+        self._spoken_for.update(part.layer for part in sources)
+
+    def proposal(
+        self,
+        targets: Sequence[Part],
+        sources: Sequence[Part],
+        buffers: Sequence[Destination],
+        skipped: Sequence[Origin],
+    ) -> Proposal:
+        self._doubt_zero_biases(sources)
+        open_links = [link for link in links_of(self.pairs) if not self._reasons.keys().isdisjoint(link.destinations)]
+        doubted = {target for link in open_links for target, _ in link.pairs}
+        assembly = self.assembler.assemble({t: s for t, s in self.pairs.items() if t not in doubted}, self.ways)
+        proposal, paired = Proposal(assembly.flat, notes=self.notes), {part.layer for part in self.pairs.values()}
+        differences = list(self._misfits(assembly))
+        for part in (part for part in targets if part not in self.pairs and part.layer not in self._reasons):
+            self._reasons[part.layer] = "The source has no layer for it"
+            differences.append(f"Only the torch model has {_described(part)}.")
+        spare = [part for part in sources if part.layer not in paired and part.layer not in self._spoken_for]
+        has_run = any(part.position >= 0 for part in sources)
+        unused = [part.layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
+        differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
+        unheld = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
+        unheld += [layer for link in assembly.misfits for layer in link.origins if layer.hints]
+        if unheld:
+            self.notes.append(f"Check the hints: within them, {some(_names(unheld))} found no partner that fits.")
+        if any(key.endswith(("weight_g", "weight_orig")) or ".parametrizations." in f".{key}" for key in self._state):
+            self.notes.append("Remove weight_norm and other parametrisations, and apply them again after loading.")
+        self._set_aside(proposal, buffers, skipped, unused)
+
+        for layer in dict.fromkeys(part.layer for part in targets if part.layer in self._reasons):
+            proposal.questions += self._questions(layer)
+        if differences:
+            more = [f"And {len(differences) - _LISTED:,} more."] * (len(differences) > _LISTED)
+            proposal.notes += ["The models differ:", *differences[:_LISTED], *more]
+        return proposal
+
+    def _doubt_zero_biases(self, sources: Sequence[Part]) -> None:
+        """A layer seems to have no bias if its bias is stored apart under a name that says nothing."""
+        taken = set(self.pairs.values())
+        spare = {part.layer.size for part in sources if part not in taken and part.layer.is_vector}
+        for link in links_of(self.pairs) if spare else []:
+            layer = link.destinations[0]
+            if layer.has_bias and not link.origins[0].has_bias and layer.rows in spare:
+                self.doubt_way(link, [], "Its bias may be among the vectors of the source that have no place yet")
+
+    def _misfits(self, assembly: Assembly) -> Iterator[str]:
+        for link, fault in assembly.misfits.items():
+            theirs, ours = (some(layer.name for layer in side) for side in (link.origins, link.destinations))
+            for layer in link.destinations:
+                self._reasons[layer] = f"Its partner would be {theirs}, but {fault}"
+            yield f"{theirs} does not fit {ours}: {fault}."
+
+    def _questions(self, layer: Destination) -> Iterator[Question]:
+        """One for each rule that the layer needs, so that each has one answer."""
+        ways = self._candidates.get(layer, [])[:_MAX_CANDIDATES]
+        is_whole_module = layer.name == layer.owner and not next(layer.module.children(), None)
+        for turn in range(max(map(len, ways), default=1)):
+            rules = [rules[turn] for rules in ways if turn < len(rules)]
+            candidates = [rule for number, rule in enumerate(rules) if rule not in rules[:number]]
+            target = layer.owner if is_whole_module and all(len(way) == 1 for way in ways) else layer.members[0]
+            written = candidates[0]["to"] if turn else target
+            yield Question(written if isinstance(written, str) else written[0], self._reasons[layer], candidates)
+
+    def _set_aside(
+        self, proposal: Proposal, buffers: Sequence[Destination], skipped: Sequence[Origin], unused: Sequence[Origin]
+    ) -> None:
+        keys = [key for layer in buffers for key in layer.members]
+        for key in keys:
+            value = self._state[key].detach()
+            flat = value.reshape(-1)
+            if 0 < len(flat) <= _FEW_VALUES and not value.is_complex() and bool(flat.isfinite().all()):
+                described = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+                numbers = flat.tolist() if value.is_floating_point() else flat.long().tolist()
+                proposal.rules.append({"to": key, "constant": {"value": numbers, **described}})
+            else:
+                proposal.keep.append(key)
+        remarks = (
+            ("Buffers that the source lacks keep the torch model's own values", keys),
+            ("Left out, so normalise the torch model's input yourself, as TensorFlow does in", _names(skipped)),
+            ("Left out, since TensorFlow's run never used them and torch has no place for them", _names(unused)),
+        )
+        proposal.notes += [f"{remark}: {some(names)}." for remark, names in remarks if names]
+        proposal.ignore += [path for origin in (*skipped, *unused) for path in origin.tensors]
+
+
+def _names(layers: Sequence[Layer]) -> list[str]:
+    return list(dict.fromkeys(layer.name for layer in layers))
+
+
+def _described(part: Part) -> str:
+    return f"{part.layer.name} {part.layer.shape}" + (f", after {part.before[-1].layer.name}" if part.before else "")

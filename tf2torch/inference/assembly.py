@@ -1,0 +1,148 @@
+"""All the rules of a pairing, with one rule for what Keras calls one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from tf2torch.checkpoint import Checkpoint, Node
+from tf2torch.inference.clues import Clues
+from tf2torch.inference.drafting import place_of
+from tf2torch.inference.links import Link, links_of
+from tf2torch.inference.origins import read_with
+from tf2torch.inference.parts import Destination, Origin, Pairs
+from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.ways import Way, ways_of
+from tf2torch.mapping.conversion import join_keys
+from tf2torch.plan.build import ShapeError
+from tf2torch.plan.expr import Expr
+from tf2torch.recipes import Misfit
+
+_SUBMODULES = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
+_SUBMODULES |= {"depthwise": "depthwise", "pointwise": "pointwise"}
+
+
+@dataclass
+class Assembly:
+    rules: dict[Link, list[RuleText]] = field(default_factory=dict)  # in execution order
+    misfits: dict[Link, str] = field(default_factory=dict)
+
+    @property
+    def flat(self) -> list[RuleText]:
+        return [rule for rules in self.rules.values() for rule in rules]
+
+
+class Assembler:
+    def __init__(self, checkpoint: Checkpoint, clues: Clues) -> None:
+        self._checkpoint, self._clues = checkpoint, clues
+        self._ways: dict[Link, list[Way] | str] = {}
+
+    def ways(self, link: Link) -> list[Way]:
+        if link not in self._ways:
+            try:
+                self._ways[link] = ways_of(link, self._clues)
+            except Misfit as misfit:
+                self._ways[link] = str(misfit)
+        found = self._ways[link]
+        return [] if isinstance(found, str) else found
+
+    def assemble(self, pairs: Pairs, chosen: Mapping[Destination, int]) -> Assembly:
+        """`chosen` has the number of a link's way, under one of its destinations."""
+        assembly, additions = Assembly(), dict[Origin, RuleText]()
+        for link in links_of(pairs):
+            ways, number = self.ways(link), max(chosen.get(layer, 0) for layer in link.destinations)
+            way = ways[number if number < len(ways) else 0] if ways else Way([])
+            assembly.rules[link] = way.rules
+            assembly.misfits |= {} if ways else {link: str(self._ways[link])}
+            for norm, path in way.folds.items():
+                additions.setdefault(norm, {})["with"] = {"fold_bias": path}
+            for norm, ops in way.reorders.items():
+                additions.setdefault(norm, {})["ops"] = ops
+        compounds: dict[str, list[Link]] = {}
+        for link, rules in assembly.rules.items():
+            origin = link.origins[0]
+            if origin in additions and rules:
+                assembly.rules[link] = [rules[0] | additions[origin], *rules[1:]]
+            if origin.compound:
+                compounds.setdefault(origin.compound, []).append(link)
+            elif origin.family == "recurrent" and rules:
+                assembly.rules[link] = [self._without_wrappers(rules[0], origin), *rules[1:]]
+        for scope, members in compounds.items():
+            if rule := self._compound(scope, members, [assembly.rules[link] for link in members]):
+                for link in members:
+                    assembly.rules[link] = [rule] if link is members[0] else []
+                    assembly.misfits.pop(link, None)
+        return assembly
+
+    def _without_wrappers(self, rule: RuleText, cell: Origin) -> RuleText:
+        for depth in range(len(cell.route) - 1, 0, -1):
+            shorter = {**rule, "from": self._checkpoint.separator.join(cell.route[:depth])}
+            if "cell" not in cell.route[depth] or not self._takes_just(shorter, [cell]):
+                break
+            rule = shorter
+        return rule
+
+    def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[RuleText]]) -> RuleText | None:
+        origins = [origin for link in links for origin in link.origins]
+        pairs = [pair for link in links for pair in link.pairs]
+        modules = {source.role: target.layer.owner for target, source in pairs}
+        rule: RuleText
+        if any(isinstance(target.layer.module, nn.MultiheadAttention) for target, _ in pairs):
+            is_one_module = modules.get("output") == join_keys(modules.get("query", ""), "out_proj")
+            if not is_one_module or any(target.role != source.role for target, source in pairs):
+                return None
+            rule = {"from": scope, "to": modules.get("query") or ".", "layer": "attention"}
+        elif not all(rules) or any(target.layer.cuts for target, _ in pairs):
+            return None
+        elif origins[0].family == "recurrent":
+            if any(target.role != source.role for target, source in pairs) or len(set(modules.values())) > 1:
+                return None
+            if len({target.layer.stage for target, _ in pairs}) > 1:
+                return None
+            options = {key: value for key, value in rules[0][0].get("with", {}).items() if key != "reverse"}
+            rule = {**{k: v for k, v in rules[0][0].items() if k != "with"}, "from": scope}
+            rule |= {"with": options} if options else {}
+            if any("omit" in each[0] for each in rules):
+                return None
+        else:
+            is_plain = all(not {"ops", "rename", "omit", "constant"} & each.keys() for held in rules for each in held)
+            if not is_plain or any(target.layer.has_bias != source.layer.has_bias for target, source in pairs):
+                return None
+            rule = _with_submodules(scope, modules)
+        return rule if self._fits_exactly(rule, origins, [target.layer for target, _ in pairs]) else None
+
+    def _read(self, rule: RuleText) -> dict[str, Any]:
+        route = self._checkpoint.split(rule["from"])
+        nodes = (namespace.find(route) for namespace in self._checkpoint.namespaces())
+        node = next((node for node in nodes if node and node.leads_to_tensor()), Node())
+        try:
+            return read_with(rule["layer"], node, **rule.get("with", {}))
+        except (Misfit, ShapeError):
+            return {}
+
+    def _takes_just(self, rule: RuleText, origins: Sequence[Origin]) -> bool:
+        taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
+        return taken == {tensor for origin in origins for tensor in origin.tensors.values()}
+
+    def _fits_exactly(self, rule: RuleText, origins: Sequence[Origin], destinations: Sequence[Destination]) -> bool:
+        wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}
+        written, renames = {}, rule.get("rename", {})
+        for name, value in self._read(rule).items():
+            module, _, rest = name.partition(".")
+            key = join_keys(rule["to"].strip("."), renames.get(module, module), rest)
+            if isinstance(value, Expr) or key in wanted:
+                written[key] = (value if isinstance(value, Expr) else value.value).shape
+            else:
+                rule.setdefault("omit", []).append(name)
+        return written == wanted and self._takes_just(rule, origins)
+
+
+def _with_submodules(scope: str, modules: dict[str, str]) -> RuleText:
+    module, names = place_of({_SUBMODULES[role]: name for role, name in modules.items()})
+    rule: RuleText = {"from": scope, "to": module or "."}
+    rule |= {"layer": "separable_conv"} if "depthwise" in names else {"layer": "attention", "with": {"separate": True}}
+    renames = {usual: own for usual, own in names.items() if usual != own}
+    return rule | ({"rename": renames} if renames else {})

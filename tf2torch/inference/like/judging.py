@@ -1,0 +1,104 @@
+"""Decide which accounts are proven. What two layers explain equally well stays open."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tf2torch.checkpoint import Tensor
+from tf2torch.inference.like.fit import Fit
+from tf2torch.inference.like.hints import Hints
+from tf2torch.inference.like.leads import MAX_LEADS
+
+
+class Judge:
+    def __init__(self, hints: Hints) -> None:
+        self._hints = hints
+        self._fits: list[Fit] = []
+        self._wanted_by: dict[Tensor, dict[str, None]] = defaultdict(dict)
+        self.claims: dict[str, list[Fit]] = defaultdict(list)  # the best first
+        self.settled: dict[str, Fit] = {}
+        self.used: set[Tensor] = set()
+
+    def consider(self, fits: Iterable[Fit]) -> None:
+        self._fits = sorted([*self._fits, *fits], key=lambda fit: (not self._is_favoured(fit), fit.rank))
+        self.claims.clear()
+        for fit in self._fits:
+            for key, match in fit.matches.items():
+                self.claims[key].append(fit)
+                for tensor in match.sources:
+                    self._wanted_by[tensor][key] = None
+        while sum(self._settle(fit) for fit in self._fits):  # each choice may leave another layer only one place
+            pass
+
+    def withdraw(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            del self.settled[key]
+        self.used = {tensor for key, fit in self.settled.items() for tensor in fit.matches[key].sources}
+
+    def rivals(self, fit: Fit, key: str) -> list[Fit]:
+        """Accounts of the key from other tensors, which as much speaks for."""
+        sources = fit.matches[key].sources
+        return [
+            other
+            for other in self.claims[key]
+            if other.matches[key].sources not in (sources, ()) and self._standing(other) >= self._standing(fit)
+        ]
+
+    def _is_favoured(self, fit: Fit) -> bool:
+        return any(self._hints.favour(match.sources, key) for key, match in fit.matches.items())
+
+    def _standing(self, fit: Fit) -> tuple[bool, bool, int]:
+        return self._is_favoured(fit), any(match.telling for match in fit.matches.values()), fit.evidence
+
+    def _settle(self, fit: Fit) -> bool:
+        if all(key in self.settled for key in fit.matches):
+            return False
+        beyond_dispute = [key for key in fit.matches if self._is_beyond_dispute(fit, key)]
+        if not any(self._anchors(fit, key) for key in beyond_dispute):
+            return False
+        keys = [key for key in beyond_dispute if key not in self.settled and not self._is_in_doubt(fit, key)]
+        if not any(fit.matches[key].sources for key in keys):
+            return False
+        self.settled |= dict.fromkeys(keys, fit)
+        self.used.update(tensor for key in keys for tensor in fit.matches[key].sources)
+        return True
+
+    def _is_in_doubt(self, fit: Fit, key: str) -> bool:
+        """A doubt about the layout is not overruled by a worse account, which merely could not see it."""
+        sources = fit.matches[key].sources
+        best = next(other for other in self.claims[key] if other.matches[key].sources == sources)
+        return bool(fit.matches[key].doubt or best.matches[key].doubt)
+
+    def _anchors(self, fit: Fit, key: str) -> bool:
+        """Whether this match shows that the layer belongs to the module."""
+        match = fit.matches[key]
+        if match.telling:
+            return True
+        return self._hints.favour(match.sources, key) and self._is_only_taker(fit, key)
+
+    def _is_beyond_dispute(self, fit: Fit, key: str) -> bool:
+        sources = fit.matches[key].sources
+        if key in self.settled:
+            return self.settled[key].matches[key].sources == sources
+        rivals = self.rivals(fit, key)
+        if not rivals:
+            return True
+        # Of equals, the last one without a place gets the last place.
+        return (
+            len({rival.matches[key].sources for rival in rivals}) < MAX_LEADS - 1
+            and all(self._standing(rival) == self._standing(fit) for rival in rivals)
+            and all(self.used.issuperset(rival.matches[key].sources) for rival in rivals)
+            and self.used.isdisjoint(sources)
+            and self._is_only_taker(fit, key)
+        )
+
+    def _is_only_taker(self, fit: Fit, key: str) -> bool:
+        sources = fit.matches[key].sources
+        return not any(
+            other not in self.settled
+            and other not in fit.matches
+            and self._hints.favour(sources, other) >= self._hints.favour(sources, key)
+            for tensor in sources
+            for other in self._wanted_by[tensor]
+        )

@@ -1,0 +1,155 @@
+"""The source's layers, told by what they hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tf2torch import recipes
+from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.inference.parts import Origin, total_size
+from tf2torch.inference.source_layers import SourceLayer, source_layers
+from tf2torch.inference.stated_layers import as_stated
+from tf2torch.plan.build import ShapeError
+from tf2torch.plan.expr import Expr
+from tf2torch.recipes.attention import PROJECTIONS
+from tf2torch.recipes.layer import BIAS, KERNEL
+from tf2torch.recipes.rnn_layout import BACKWARD, FORWARD
+
+KERNEL_RECIPES = ("dense", "conv", "depthwise_conv", "conv_transpose", "einsum_dense", "embedding")
+_RECURRENT_RECIPES = ("lstm", "gru", "rnn", "conv_lstm")
+_TF1_CELL = re.compile(r".*(lstm|gru|rnn)_?cell(_\d+)?", re.IGNORECASE)
+_ROLES = dict(zip(("query", "key", "value", "output"), PROJECTIONS.values(), strict=True))
+_STATISTICS = {"running_mean": "mean", "running_var": "var", "weight": "gamma|scale", "bias": "beta|offset|shift"}
+
+
+def find_origins(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool]) -> list[Origin]:
+    origins: list[Origin] = []
+    for layer in source_layers(checkpoint):
+        found = list(_Reader(checkpoint, layer).origins())
+        for origin in found:
+            _measure(origin, is_depthwise)
+        origins += found
+    return as_stated(checkpoint, origins)
+
+
+def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | recipes.Supplied]:
+    """What a rule with this recipe and these options, as a mapping file gives them, would make."""
+    options |= {"index": str(options["index"])} if "index" in options else {}
+    return dict(recipes.RECIPES[recipe].convert(recipes.Layer(node), **options))
+
+
+def node_of(tensor: Tensor) -> Node:
+    node = Node()
+    node.tensor = tensor
+    return node
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, layer: SourceLayer) -> None:
+        self._checkpoint, self._scope, self._node = checkpoint, layer.scope, layer.node
+        self._left = {tensor: spelled for spelled, tensor in layer.tensors.items() if tensor.dtype.itemsize}
+        self._route = tuple(checkpoint.split(layer.scope)) if layer.scope else ()
+
+    def origins(self) -> Iterator[Origin]:
+        yield from self._recurrent()
+        yield from self._by_recipe("batch_norm")
+        yield from self._separable()
+        yield from self._kernel()
+        yield from self._loose_statistics()
+        for recipe in ("layer_norm", "prelu", "embedding", "depthwise_conv"):
+            yield from self._by_recipe(recipe)
+        for tensor in list(self._left):
+            yield self._bare(tensor)
+
+    def _child(self, names: tuple[str, ...]) -> Tensor | None:
+        children = (self._node.children.get(name) for name in names)
+        return next((child.tensor for child in children if child and child.tensor in self._left), None)
+
+    def _take(self, tensors: list[Tensor], **known: Any) -> Origin:
+        held = {self._left.pop(tensor): tensor for tensor in tensors}
+        place = {"name": self._scope, "route": self._route, "node": self._node}
+        return Origin(**{"shape": tensors[0].shape, "size": tensors[0].size, **place, **known}, tensors=held)
+
+    def _bare(self, tensor: Tensor, *others: Tensor, **known: Any) -> Origin:
+        name, fitting = self._left[tensor], KERNEL_RECIPES if len(tensor.shape) > 1 else ()
+        place = {"name": name, "route": tuple(self._checkpoint.split(name)), "node": node_of(tensor)}
+        return self._take([tensor, *others], **{**place, "recipes": fitting, **known})
+
+    def _by_recipe(self, recipe: str) -> Iterator[Origin]:
+        try:
+            made = read_with(recipe, self._node) if self._left else {}
+        except (recipes.Misfit, ShapeError):
+            made = {}
+            if recipe == "prelu" and (alpha := self._child(("alpha", "alphas"))):  # one slope for each position
+                yield self._take([alpha], recipes=(recipe,))
+        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
+        if used and all(tensor in self._left for tensor in used):
+            fitting = {"layer_norm": ("layer_norm", "group_norm"), "embedding": ("embedding", "dense")}
+            yield self._take(
+                used,
+                recipes=fitting.get(recipe, (recipe,)),
+                family="batch_norm" if recipe == "batch_norm" else "plain",
+                has_bias=isinstance(made.get("bias"), Expr),
+            )
+
+    def _recurrent(self) -> Iterator[Origin]:
+        is_cell = bool(self._route and _TF1_CELL.fullmatch(self._route[-1])) or "gates" in self._node.children
+        kernels = [tensor for tensor, name in self._left.items() if len(tensor.shape) > 1 and not name.endswith("bias")]
+        if kernels and (is_cell or self._child(("recurrent_kernel",))):
+            role, compound = "", ""
+            for depth, segment in enumerate(self._route):
+                for direction, pattern in (("forward", FORWARD), ("backward", BACKWARD)):
+                    if pattern.fullmatch(segment):
+                        role, compound = direction, self._checkpoint.separator.join(self._route[:depth])
+            tensors = list(dict.fromkeys([*kernels, *self._left]))
+            size = total_size(kernel.shape for kernel in kernels)
+            known = {"size": size, "role": role, "compound": compound}
+            yield self._take(tensors, family="recurrent", recipes=_RECURRENT_RECIPES, **known)
+
+    def _separable(self) -> Iterator[Origin]:
+        try:
+            made = read_with("separable_conv", self._node) if self._left else {}
+        except (recipes.Misfit, ShapeError):
+            return
+        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
+        if used and all(tensor in self._left for tensor in used):
+            loose = {"bias": self._left[used[2]]} if used[2:] else {}
+            yield self._bare(used[0], recipes=("depthwise_conv",), role="depthwise", compound=self._scope)
+            yield self._bare(*used[1:], role="pointwise", compound=self._scope, loose=loose, has_bias=bool(loose))
+
+    def _kernel(self) -> Iterator[Origin]:
+        kernel, bias = self._child(KERNEL), self._child(BIAS)
+        if kernel and len(kernel.shape) > 1:
+            role = next((role for role, names in _ROLES.items() if self._route[-1:] and self._route[-1] in names), "")
+            is_attention = role and len(kernel.shape) > 2
+            compound = self._checkpoint.separator.join(self._route[:-1]) if is_attention else ""
+            known = {"role": role if is_attention else "", "compound": compound, "has_bias": bool(bias)}
+            yield self._take([kernel, *filter(None, [bias])], recipes=KERNEL_RECIPES, **known)
+
+    def _loose_statistics(self) -> Iterator[Origin]:
+        """A batch norm written by hand, or Keras' Normalization."""
+        found: dict[str, Tensor] = {}
+        for name, pattern in _STATISTICS.items():
+            named = [t for t, spelled in self._left.items() if re.search(pattern, self._checkpoint.split(spelled)[-1])]
+            found |= {name: named[0]} if len(named) == 1 else {}
+        is_one_layer = len(set(found.values())) == len(found) and len({t.shape for t in found.values()}) == 1
+        if is_one_layer and {"running_mean", "running_var"} <= found.keys():
+            loose = {name: self._left[tensor] for name, tensor in found.items()}
+            yield self._take(list(found.values()), family="batch_norm", loose=loose, has_bias="bias" in found)
+
+
+def _measure(origin: Origin, is_depthwise: Callable[[Tensor], bool]) -> None:
+    main, *others = origin.tensors.values()
+    shape = origin.shape
+    if origin.family != "plain" or not shape or not origin.recipes:
+        return
+    if others and len(shape) > 1 and origin.has_bias:
+        origin.rows = others[0].size
+    elif origin.recipes[0] == "embedding" or main.layout in ("OI", "OHWI"):
+        origin.rows = shape[0]
+    elif origin.role in ("query", "key", "value", "depthwise") or (len(shape) > 2 and is_depthwise(main)):
+        origin.rows = shape[-2] * shape[-1]
+    else:
+        origin.rows = shape[-1]

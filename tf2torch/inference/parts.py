@@ -1,0 +1,117 @@
+"""Both models in the same terms: layers, and the parts of them that are paired one to one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Literal
+
+from tf2torch.checkpoint import Node, Tensor
+from tf2torch.common.boxes import Shape
+
+Family = Literal["plain", "batch_norm", "recurrent"]
+QKV = ("query", "key", "value")
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer:
+    name: str
+    route: tuple[str, ...]
+    family: Family = "plain"
+    shape: Shape  # of its main tensor, as stored
+    size: int  # of its kernels, or of one statistic: the same in both frameworks, whatever the layout
+    rows: int = 0  # the first axis of torch's usual layout, if that is known
+    has_bias: bool = False
+    role: str = ""  # its place in a library's own layer: a direction, or a projection of attention
+    stage: int = 0  # its turn among the layers that one op runs
+    cuts: tuple[int, ...] = ()  # the rows of each part, if it fuses several layers of the other model
+    part_sizes: tuple[int, ...] = ()  # where the parts take inputs of different widths
+    hints: tuple[int, ...] = ()  # those that name it
+
+    @property
+    def members(self) -> list[str]:
+        """What a run calls its tensors."""
+        raise NotImplementedError
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.members) == 1 and self.size == max(self.shape, default=1)
+
+
+@dataclass(eq=False, kw_only=True)
+class Origin(Layer):
+    """A layer of the source."""
+
+    node: Node
+    recipes: tuple[str, ...] = ()
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by their spellings
+    loose: dict[str, str] = field(default_factory=dict)  # spellings that no recipe finds, by torch's names for them
+    compound: str = ""  # the attention, separable or bidirectional layer that it belongs to
+
+    @property
+    def members(self) -> list[str]:
+        return [tensor.path for tensor in self.tensors.values()]
+
+
+@dataclass(eq=False, kw_only=True)
+class Destination(Layer):
+    """A layer of the torch model."""
+
+    module: Any
+    owner: str  # the module's name
+    keys: dict[str, str]  # of the state dict, by the names that a recipe writes
+    shapes: dict[str, Shape]
+    is_stock: bool = False  # its module is of a type whose layout is known
+    is_buffer: bool = False
+
+    @property
+    def members(self) -> list[str]:
+        return list(self.keys.values())
+
+
+@dataclass(eq=False)
+class Part:
+    layer: Any  # an Origin or a Destination
+    index: int = 0
+    before: list[Part] = field(default_factory=list, repr=False)  # only those not reached through another of them
+    after: list[Part] = field(default_factory=list, repr=False)
+    added_to: set[Part] = field(default_factory=set, repr=False)
+    outputs: set[str] = field(default_factory=set)  # of the model, that it is the last to shape
+    position: int = -1  # in execution order, if it ran
+
+    @property
+    def rows(self) -> int:
+        return int(self.layer.cuts[self.index] if self.layer.cuts else self.layer.rows)
+
+    @property
+    def label(self) -> tuple[str, int, tuple[int, ...]]:
+        layer = self.layer
+        size = layer.size // layer.rows * self.rows if layer.cuts else layer.size
+        return layer.family, layer.part_sizes[self.index] if layer.part_sizes else size, layer.hints
+
+    @property
+    def role(self) -> str:
+        return QKV[self.index] if self.layer.role == "qkv" else "" if self.layer.cuts else str(self.layer.role)
+
+    @property
+    def name(self) -> str:
+        return f"part {self.index + 1} of {self.layer.name}" if self.layer.cuts else str(self.layer.name)
+
+
+Pairs = dict[Part, Part]  # from torch's to the source's
+
+
+def parts_of(layers: Iterable[Layer]) -> list[Part]:
+    return [Part(layer, index) for layer in layers for index in range(len(layer.cuts) or 1)]
+
+
+def total_size(shapes: Iterable[Shape]) -> int:
+    return sum(map(prod, shapes))
+
+
+def buckets(parts: Iterable[Part], key: Callable[[Part], Hashable]) -> dict[Hashable, list[Part]]:
+    found: dict[Hashable, list[Part]] = {}
+    for part in parts:
+        found.setdefault(key(part), []).append(part)
+    return found

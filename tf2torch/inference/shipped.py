@@ -1,0 +1,36 @@
+"""A shipped mapping may know what no dataflow shows, such as that two heads swap x and y."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.errors import MappingError
+from tf2torch.common.text import some
+from tf2torch.inference.flat import flat_document
+from tf2torch.inference.proposal import Proposal
+from tf2torch.mapping import Parameter, load_mapping, make_plan
+from tf2torch.mapping.loading import shipped_mappings
+from tf2torch.mapping.planner import recognises
+
+
+def shipped_advice(proposal: Proposal, checkpoint: Checkpoint, model: Mapping[str, Parameter]) -> Iterator[str]:
+    for name, path in shipped_mappings().items():
+        try:
+            if not recognises(document := load_mapping(path), checkpoint):
+                continue
+            theirs = make_plan(document, checkpoint, model).targets
+            ours = make_plan(flat_document(proposal.rules, checkpoint.tensors), checkpoint).targets
+        except MappingError:
+            continue
+        reordered = [
+            key
+            for key, target in theirs.items()
+            if any(step.startswith(("flip", "select")) for step in target.steps)
+            and (key not in ours or ours[key].value != target.value)
+        ]
+        advice = f"The shipped mapping {name} also fits both models."
+        if reordered:
+            advice += f" Prefer it: it reorders the channels of {some(reordered)}, which no dataflow can show."
+        yield advice
+        return

@@ -1,0 +1,126 @@
+"""From the ops of a run to a graph of layers, in a form that does not depend on the framework.
+
+An edge that a longer path implies is left out. That drops skip connections, masks and ops that only read a
+shape, which are what two ports of one model most often write differently.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from tf2torch.inference.parts import Layer, Part, parts_of
+
+
+@dataclass
+class Event:
+    """An op that touched the data."""
+
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+    weights: Sequence[str] = ()
+    multiplies: bool = True  # a table that is only added, joined or looked up has nothing before it
+    part: int | None = None  # of a fused layer, if the op uses just one
+
+
+@dataclass
+class Run:
+    events: list[Event] = field(default_factory=list)
+    outputs: Mapping[str, Hashable] = field(default_factory=dict)
+
+
+class _Uses:
+    """Each use of a part is a number, so that a set of them is the bits of an int."""
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.edges: dict[tuple[Part, Part], None] = {}
+        self._earlier: list[int] = []
+
+    def latest(self, uses: Iterable[int]) -> set[int]:
+        uses, earlier = set(uses), 0
+        for use in uses if len(uses) > 1 else ():
+            earlier |= self._earlier[use]
+        return {use for use in uses if not earlier >> use & 1}
+
+    def add(self, part: Part, before: Iterable[int]) -> int:
+        earlier = 0
+        for use in sorted(before):
+            earlier |= self._earlier[use] | 1 << use
+            if self.parts[use].layer is not part.layer:
+                self.edges[self.parts[use], part] = None
+        self.parts.append(part)
+        self._earlier.append(earlier)
+        return len(self.parts) - 1
+
+
+def wire(layers: Iterable[Layer], run: Run) -> list[Part]:
+    """The parts that ran, in execution order, and then the others."""
+    parts, holders = parts_of(layers), dict[str, list[Part]]()
+    for part in parts:
+        for member in part.layer.members:
+            holders.setdefault(member, []).append(part)
+    uses, shaped_by = _Uses(), dict[Hashable, set[int]]()
+    for event in run.events:
+        current = uses.latest(use for value in event.inputs for use in shaped_by.get(value, ()))
+        used = list(dict.fromkeys(part for name in event.weights for part in holders.get(name, ())))
+        used = [part for part in used if event.part in (None, part.index)]
+        tables = [part for part in used if not event.multiplies and len(part.layer.members) == 1]
+        if event.multiplies and any(len(part.layer.shape) > 1 for part in used):  # a bias that is kept apart
+            tables = [part for part in used if part.layer.is_vector and len(part.layer.shape) == 1]
+        for stage in _stages([part for part in used if part not in tables]):
+            current = {uses.add(part, current) for part in stage}
+        for part in tables:
+            part.added_to |= {uses.parts[use] for use in current}
+        shaped_by |= dict.fromkeys(event.outputs, current | {uses.add(part, ()) for part in tables})
+    for name, value in run.outputs.items():
+        for use in shaped_by.get(value, ()):
+            uses.parts[use].outputs.add(name)
+    ordered = _connect(list(dict.fromkeys(uses.parts)), uses.edges)
+    return ordered + [part for part in parts if part.position < 0]
+
+
+def _stages(parts: list[Part]) -> list[list[Part]]:
+    """One op may run a whole stack of recurrent cells."""
+    if all(part.layer.family == "recurrent" and not part.layer.stage and not part.role for part in parts):
+        return [[part] for part in sorted(parts, key=lambda part: (len(part.name), part.name))]
+    in_turn = sorted(parts, key=lambda part: part.layer.stage)
+    return [list(stage) for _, stage in groupby(in_turn, key=lambda part: part.layer.stage)]
+
+
+def _connect(parts: list[Part], edges: Iterable[tuple[Part, Part]]) -> list[Part]:
+    for first, second in edges:
+        if not _reaches(second, first):  # a shared layer would otherwise come after itself
+            first.after.append(second)
+            second.before.append(first)
+    turn = {part: number for number, part in enumerate(parts)}
+    waiting = {part: len(part.before) for part in parts}
+    ready, ordered, earlier = [turn[part] for part in parts if not part.before], list[Part](), dict[Part, int]()
+    while ready:
+        part = parts[heapq.heappop(ready)]
+        part.position = len(ordered)
+        ordered.append(part)
+        for following in part.after:
+            waiting[following] -= 1
+            if not waiting[following]:
+                heapq.heappush(ready, turn[following])
+    for part in ordered:
+        implied = 0
+        for other in part.before:
+            implied |= earlier[other]
+        part.before, part.after = [other for other in part.before if not implied >> other.position & 1], []
+        earlier[part] = implied | sum(1 << other.position for other in part.before)
+        for other in part.before:
+            other.after.append(part)
+    return ordered
+
+
+def _reaches(start: Part, goal: Part) -> bool:
+    seen, pending = {start}, [start]
+    while pending and goal not in seen:
+        fresh = [part for part in pending.pop().after if part not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return goal in seen

@@ -1,0 +1,58 @@
+"""Write a proposal down as a mapping file, with its repeats folded wherever that provably changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.common.errors import MappingError
+from tf2torch.inference.flat import NAME, escaped, flat_document
+from tf2torch.inference.proposal import Proposal
+from tf2torch.inference.writing.blocks import FOLDINGS, fold_rules
+from tf2torch.inference.writing.file_text import Body, file_text
+from tf2torch.inference.writing.globs import globs_for
+from tf2torch.inference.writing.inlining import as_body
+from tf2torch.inference.writing.meaning import meaning_of
+from tf2torch.inference.writing.probe import Probe
+from tf2torch.mapping.loading import parse_mapping
+from tf2torch.mapping.patterns import escape_path
+from tf2torch.mapping.problems import report
+
+__all__ = ["write_mapping"]
+
+
+def write_mapping(proposal: Proposal, checkpoint: Checkpoint) -> str:
+    """YAML that means on this checkpoint exactly what the proposal's flat rules mean."""
+    flat = flat_document(proposal.rules, proposal.ignore)
+    if flat.problems:
+        raise report(flat.problems)
+    wanted = meaning_of(flat, checkpoint)
+    candidates = flat_document(rule for question in proposal.questions for rule in question.candidates)
+    claimed = wanted.used | wanted.ignored | meaning_of(candidates, checkpoint).used
+    left_over = [path for path, t in checkpoint.tensors.items() if t.role == "weight" and t not in claimed]
+    suggested = globs_for(left_over, checkpoint)
+
+    ignore = globs_for(proposal.ignore, checkpoint)
+    if _ignores(ignore, checkpoint) != wanted.ignored:
+        ignore = [escape_path(path) for path in proposal.ignore]
+    # Rules that fail are left flat, so that `migrate` points at the very line.
+    for body in _bodies(proposal, checkpoint, fold=not wanted.problems):
+        text = file_text(proposal, body, ignore, suggested)
+        if meaning_of(parse_mapping(text, NAME), checkpoint) == wanted:
+            return text
+    raise MappingError("A name in the source or the model cannot be written in a mapping. Rename that layer.")
+
+
+def _bodies(proposal: Proposal, checkpoint: Checkpoint, fold: bool) -> Iterator[Body]:
+    """From the most folded to the flat rules, without repeats."""
+    previous = None
+    for folding in FOLDINGS if fold else ():
+        probe = Probe(checkpoint, len(proposal.rules))
+        if (body := as_body(fold_rules(proposal.rules, probe, folding), probe)) != previous:
+            yield (previous := body)
+    yield Body([escaped(rule) for rule in proposal.rules])
+
+
+def _ignores(patterns: list[str], checkpoint: Checkpoint) -> set[Tensor]:
+    text = file_text(Proposal(), Body([]), patterns, [])
+    return meaning_of(parse_mapping(text, NAME), checkpoint).ignored

@@ -1,0 +1,1 @@
+"""Show what a source holds, and how two sources differ."""

@@ -1,0 +1,205 @@
+"""Recurrent layers of Keras and cells of TF1. Torch's gate orders are i, f, g, o and r, z, n."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tf2torch.mapping.specs import BOOLEAN, NUMBER
+from tf2torch.plan import build
+from tf2torch.plan.build import ShapeError
+from tf2torch.plan.expr import Expr
+from tf2torch.recipes.convolutions import channels_first
+from tf2torch.recipes.layer import BIAS, KERNEL, Layer, Misfit, Supplied, Weights, recipe
+from tf2torch.recipes.rnn_layout import PLACEMENT, each_cell
+
+_RECURRENT = ("recurrent_kernel",)
+_TF1_LSTM_GATES = (0, 2, 1, 3)  # stored as i, j, f, o
+_KERAS_GRU_GATES = (1, 0, 2)  # stored as z, r, h
+_RESET_BEFORE = (
+    "this GRU resets the state before the recurrent product (reset_after=False), which nn.GRU cannot do with any "
+    "weights. Use tf2torch.nn.GRU or tf2torch.nn.GRUCell with reset_after=False"
+)
+
+
+@recipe("lstm", forget_bias=NUMBER, **PLACEMENT)
+def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> Weights:
+    """LSTM, CuDNNLSTM, or TF1's LSTMCell and BasicLSTMCell, to nn.LSTM."""
+
+    def convert(cell: Layer) -> Weights:
+        if not cell.has("recurrent_kernel"):
+            return _tf1_lstm(cell, forget_bias)
+        kernel, recurrent = _keras_kernels(cell, gates=4)
+        _note_activations(cell, "LSTM")
+        if forget_bias is not None:
+            raise ShapeError("Keras stores the forget bias within the bias. Remove `forget_bias`.")
+        if _is_cudnn(cell, kernel):
+            return _torch_weights(kernel, recurrent, *build.split(cell.need(BIAS), 0, 2))
+        return _torch_weights(kernel, recurrent, cell.get(BIAS, kernel.shape[1:]))
+
+    return each_cell(layer, convert, **placement)
+
+
+@recipe("gru", reset_after=BOOLEAN, **PLACEMENT)
+def gru(layer: Layer, reset_after: bool | None = None, **placement: Any) -> Weights:
+    """GRU or CuDNNGRU to nn.GRU. With `reset_after: false`, a reset-before GRU or TF1's GRUCell to tf2torch.nn.GRU."""
+
+    def convert(cell: Layer) -> Weights:
+        weights, stored = _keras_gru(cell) if cell.has("recurrent_kernel") else (_tf1_gru(cell), False)
+        _note_activations(cell, "GRU")
+        if stored is None and isinstance(configured := cell.settings.get("reset_after"), bool):
+            stored = configured
+        if stored is None and reset_after is None:
+            raise ShapeError("without a bias, the file does not show the GRU's `reset_after`. Give it in `with`.")
+        if stored is False and reset_after is not False:
+            raise ShapeError(f"{_RESET_BEFORE}, and add `with: {{reset_after: false}}`.")
+        if stored and reset_after is False:
+            raise ShapeError("its config or its two rows of bias show reset_after=True. Remove `reset_after: false`.")
+        fix = _RESET_BEFORE if reset_after is False else "this GRU has reset_after=True. Use nn.GRU or nn.GRUCell"
+        cell.remarks.settings["reset_after"] = (reset_after is not False, f"{fix}.")
+        return weights
+
+    return each_cell(layer, convert, **placement)
+
+
+@recipe("rnn", **PLACEMENT)
+def rnn(layer: Layer, **placement: Any) -> Weights:
+    """SimpleRNN, or TF1's BasicRNNCell, to nn.RNN."""
+
+    def convert(cell: Layer) -> Weights:
+        if cell.has("recurrent_kernel"):
+            kernel, recurrent = _keras_kernels(cell, gates=1)
+            _note_activations(cell, "RNN")
+        else:
+            joined = cell.main(KERNEL, [2])
+            kernel, recurrent = _split_rows(joined, joined.shape[1])
+        return _torch_weights(kernel, recurrent, cell.get(BIAS, kernel.shape[1:]))
+
+    return each_cell(layer, convert, **placement)
+
+
+@recipe("conv_lstm")
+def conv_lstm(layer: Layer) -> Weights:
+    """ConvLSTM2D to tf2torch.nn.ConvLSTM2d."""
+
+    def convert(cell: Layer) -> Weights:
+        kernel = cell.main(KERNEL, [4])
+        recurrent = cell.need(_RECURRENT, (*kernel.shape[:2], _units(kernel, 4), kernel.shape[3]))
+        return {
+            "weight_ih": channels_first(kernel),
+            "weight_hh": channels_first(recurrent),
+            **cell.bias(kernel.shape[3]),
+        }
+
+    return each_cell(layer, convert, cell=True)
+
+
+def _note_activations(cell: Layer, module: str) -> None:
+    """The weights are right either way, but a stock module would compute something else with them."""
+    activation, gate = cell.settings.get("activation", "tanh"), cell.settings.get("recurrent_activation", "sigmoid")
+    if module == "RNN" and activation == "relu":
+        cell.note('its activation is relu, so nn.RNN needs nonlinearity="relu".')
+    elif activation != "tanh" or gate not in ("sigmoid", "hard_sigmoid"):
+        name, value = ("activation", activation) if activation != "tanh" else ("recurrent_activation", gate)
+        shown = value if isinstance(value, str) else "a function of its own"
+        cell.note(f"its {name} is {shown}, which nn.{module} cannot compute. It needs a cell of your own.")
+    elif gate == "hard_sigmoid":
+        cell.remarks.notes.append(
+            f"A recurrent layer has hard_sigmoid gates, which nn.{module} cannot compute. It needs "
+            f'tf2torch.nn.{module} with recurrent_activation="keras2_hard_sigmoid", or "keras3_hard_sigmoid" '
+            "if Keras 3 ran it."
+        )
+
+
+def _units(kernel: Expr, gates: int) -> int:
+    if kernel.shape[-1] % gates:
+        raise Misfit(f"its kernel of shape {kernel.shape} does not hold {gates} gates")
+    return kernel.shape[-1] // gates
+
+
+def _keras_kernels(cell: Layer, gates: int) -> tuple[Expr, Expr]:
+    kernel = cell.main(KERNEL, [2])
+    recurrent = cell.need(_RECURRENT, (_units(kernel, gates), kernel.shape[1]))
+    if gates > 1 and _is_cudnn(cell, kernel):
+        return _from_cudnn(kernel, gates), _from_cudnn(recurrent, gates)
+    return kernel, recurrent
+
+
+def _is_cudnn(cell: Layer, kernel: Expr) -> bool:
+    """CuDNNLSTM and CuDNNGRU always have a bias, and only they store its two halves in one row."""
+    bias = cell.get(BIAS)
+    return bias is not None and bias.shape == (2 * kernel.shape[1],)
+
+
+def _from_cudnn(kernel: Expr, gates: int) -> Expr:
+    """Each gate's block has the shape (inputs, units), but cuDNN reads its numbers as (units, inputs)."""
+    blocks = build.split(kernel, 1, gates)
+    return build.concat([build.permute(build.reshape(block, block.shape[::-1]), (1, 0)) for block in blocks], 1)
+
+
+def _keras_gru(cell: Layer) -> tuple[Weights, bool | None]:
+    """The weights, and `reset_after` if the bias shows it."""
+    kernel, recurrent = (_reorder(value, _KERAS_GRU_GATES) for value in _keras_kernels(cell, gates=3))
+    bias, size = cell.get(BIAS), kernel.shape[1]
+    if bias is None:
+        return _torch_weights(kernel, recurrent, None), None
+    if bias.shape == (size,):
+        return _torch_weights(kernel, recurrent, _reorder(bias, _KERAS_GRU_GATES)), False
+    both = build.reshape(bias, (2, size)) if _is_cudnn(cell, kernel) else cell.need(BIAS, (2, size))
+    rows = build.split(_reorder(both, _KERAS_GRU_GATES), 0, 2)
+    return _torch_weights(kernel, recurrent, *(build.reshape(row, (size,)) for row in rows)), True
+
+
+def _tf1_gru(cell: Layer) -> Weights:
+    gates, candidate = cell.part(["gates"]), cell.part(["candidate"])
+    new = candidate.main(KERNEL, [2])
+    rows, hidden = new.shape
+    joined = build.concat([gates.need(KERNEL, (rows, 2 * hidden)), new], 1)
+    bias = build.concat([gates.need(BIAS, (2 * hidden,)), candidate.need(BIAS, (hidden,))], 0)
+    kernel, recurrent = _split_rows(joined, hidden)
+    return _torch_weights(kernel, recurrent, bias)
+
+
+def _tf1_lstm(cell: Layer, forget_bias: float | None) -> Weights:
+    joined = cell.main(KERNEL, [2])
+    hidden = _units(joined, 4)
+    projection = cell.part(["projection"]).main(KERNEL, [2]) if cell.has("projection") else None
+    if projection and projection.shape[0] != hidden:
+        raise Misfit(f"its projection of shape {projection.shape} does not take {hidden} units")
+    kernel, recurrent = _split_rows(_reorder(joined, _TF1_LSTM_GATES), projection.shape[1] if projection else hidden)
+    i, j, f, o = build.split(cell.need(BIAS, (4 * hidden,)), 0, 4)
+    if cell.has("w_f_diag"):
+        raise ShapeError("it has peephole connections, which nn.LSTM cannot hold. Write a cell of your own.")
+    if forget_bias is None:
+        forget_bias = 0 if "cudnn" in cell.node.name else 1
+        cell.remarks.notes.append(
+            f"TF1 LSTM cells do not store their forget_bias, so the default, {forget_bias}, was added. "
+            "If the model used another, give it with `with: {forget_bias: ...}`."
+        )
+    bias = build.concat([i, build.combine(np.add, f, forget_bias) if forget_bias else f, j, o], 0)
+    projected = {"weight_hr": build.permute(projection, (1, 0))} if projection else {}
+    return {**_torch_weights(kernel, recurrent, bias), **projected}
+
+
+def _split_rows(joined: Expr, state: int) -> list[Expr]:
+    """TF1 multiplies the input and the state, side by side, with one kernel."""
+    if joined.shape[0] <= state:
+        raise Misfit(f"its kernel of shape {joined.shape} has too few rows for an input and a state of {state}")
+    return build.split(joined, 0, [joined.shape[0] - state, state])
+
+
+def _reorder(value: Expr, order: Sequence[int]) -> Expr:
+    gates = build.split(value, -1, len(order))
+    return build.concat([gates[gate] for gate in order], -1)
+
+
+def _torch_weights(kernel: Expr, recurrent: Expr, bias_ih: Expr | None, bias_hh: Expr | None = None) -> Weights:
+    zeros = Supplied(build.full(kernel.shape[1:], 0, kernel.dtype))
+    return {
+        "weight_ih": build.permute(kernel, (1, 0)),
+        "weight_hh": build.permute(recurrent, (1, 0)),
+        "bias_ih": bias_ih or zeros,
+        "bias_hh": bias_hh or zeros,
+    }

@@ -1,0 +1,144 @@
+"""One call of a unit: run it again on other inputs or with other settings, and compare with TensorFlow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from tf2torch.replay.flow import Flow
+from tf2torch.replay.measure import (
+    MARGIN,
+    UNRELATED,
+    arrangements,
+    jiggle,
+    relative_error,
+    tensors_in,
+    usual_arrangement,
+)
+from tf2torch.replay.units import CONVOLUTIONS, NORMS, Unit, Use, results_of
+
+_CROP = 4  # positions beyond the kernel's reach that are enough to measure rounding
+_FEW = 256  # with fewer values than this, one measurement of the floor can be low by luck
+
+
+@dataclass
+class Match:
+    error: float = math.inf
+    expected: Tensor | None = None  # in torch's arrangement
+    actual: Tensor | None = None
+    is_main: bool = True  # False for a recurrent layer's final state
+
+
+class Call:
+    def __init__(self, unit: Unit, flow: Flow, args: tuple[Any, ...], kwargs: dict[str, Any], epsilon: float) -> None:
+        self.unit, self.flow, self.epsilon = unit, flow, epsilon
+        self._args, self._kwargs = args, kwargs
+        self.input: Tensor = next(tensor for _, tensor in tensors_in([args, kwargs]))
+        self.raised: Exception | None = None
+        self.output = self.run(self.input)
+
+    def run(self, value: Tensor, module: Callable[..., Any] | None = None) -> Any:
+        """The output with `value` in place of the input, or None if that cannot be run."""
+
+        def swap(argument: Any) -> Any:
+            if argument is self.input:
+                return value
+            if isinstance(argument, tuple) and not hasattr(argument, "_fields"):
+                return tuple(map(swap, argument))
+            is_float = isinstance(argument, Tensor) and argument.is_floating_point() and value.is_floating_point()
+            return argument.to(value.dtype) if is_float else argument
+
+        runner = module or self.unit.variant()
+        try:
+            forward = runner.forward if isinstance(runner, nn.Module) else runner
+            return forward(*map(swap, self._args), **{name: swap(given) for name, given in self._kwargs.items()})
+        except Exception as error:  # a wrong guess, or the user's layer on a wrong input
+            self.raised = self.raised or error
+            return None
+
+    @cached_property
+    def floor(self) -> float:
+        """What rounding does to this layer: itself against float64, on an input that is rounded differently."""
+        value, module = self.input, self.unit.module
+        if isinstance(module, CONVOLUTIONS):
+            reach = [(k - 1) * d + _CROP for k, d in zip(module.kernel_size, module.dilation, strict=True)]
+            value = value[(*[slice(None)] * (value.ndim - len(reach)), *map(slice, reach))]
+        elif isinstance(module, NORMS) and getattr(module, "running_mean", None) is not None:
+            value = value[(slice(None), slice(None), *[slice(4 * _CROP)] * (value.ndim - 2))]
+        elif isinstance(module, nn.Linear) and value.ndim > 2:
+            value = value.flatten(0, -2)[: _CROP**3]
+        narrow = self.output if value is self.input else self.run(value)
+        if narrow is None or not value.is_floating_point():
+            return self.epsilon
+        wide = self.unit.variant(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+        errors, results = [self.epsilon], results_of(module, narrow)
+        for seed in range(1 if results and min(result.numel() for result in results) >= _FEW else 4):
+            if (exact := self.run(jiggle(value.double(), self.epsilon, seed), wide)) is not None:
+                errors += map(relative_error, results, results_of(module, exact))
+        # A layer that is random, or that gives NaN, has no floor to hide behind.
+        return max(error for error in errors if error <= 1000 * self.epsilon)
+
+    @property
+    def tolerance(self) -> float:
+        return MARGIN * self.floor
+
+    def match(self, output: Any, use: Use) -> Match:
+        """The first of TensorFlow's values that the output equals; failing that, the one that it should equal."""
+        results = [] if output is None else results_of(self.unit.module, output)
+        options: list[Match] = []
+        for option in self._options(results, use):
+            if option.error <= self.tolerance:
+                return option
+            if not options or option.error < options[-1].error:
+                options[1:] = [option]
+        if options:
+            first, best = options[0], options[-1]
+            # A stock layer ends where its weights do, so a value further on is no better guess for being closer.
+            further_on = self.unit.is_stock and best.error > first.error / 4
+            return best if best.error < UNRELATED and not further_on else first
+        rank = results[0].ndim if results else self.input.ndim
+        value = next((v for v in self.unit.expected_values(use, self.flow) if v.ndim == rank), None)
+        expected = None if value is None else usual_arrangement(value, self.unit.channels_first)
+        return Match(math.inf, expected, results[0] if results else None)
+
+    def _options(self, results: list[Tensor], use: Use) -> Iterator[Match]:
+        for value in self.unit.expected_values(use, self.flow) if results else ():
+            for result in results if value.is_floating_point() or value.is_complex() else ():
+                for expected in arrangements(value, result.shape, self.unit.channels_first):
+                    expected = expected.contiguous()
+                    yield Match(relative_error(result, expected), expected, result, result is results[0])
+
+    def with_result(self, output: Any, match: Match) -> Any:
+        """The output with TensorFlow's value in it, so that what follows starts clean."""
+        if match.expected is None:
+            return output
+        value = match.expected.to(self.input.dtype if match.actual is None else match.actual.dtype, copy=True)
+        if isinstance(self.unit.module, nn.RNNBase) and output is not None:
+            return _recurrent_output(self.unit.module, output, value, match.is_main)
+        if isinstance(output, tuple | list) and output and output[0] is match.actual and not hasattr(output, "_fields"):
+            return type(output)([value, *output[1:]])
+        return value if output is None or isinstance(output, Tensor) else output
+
+
+def _recurrent_output(module: nn.RNNBase, output: Any, value: Tensor, is_sequence: bool) -> Any:
+    """The sequence's ends and the final states are the same numbers, and the model may read either."""
+    sequence, state = output
+    if not isinstance(sequence, Tensor) or (is_sequence and value.shape != sequence.shape):
+        return output
+    sequence, hidden = (
+        value if is_sequence else sequence.clone(),
+        (state[0] if isinstance(state, tuple) else state).clone(),
+    )
+    directions = 1 + module.bidirectional
+    steps = sequence.movedim(1 if module.batch_first and sequence.ndim == 3 else 0, 0).chunk(directions, dim=-1)
+    for direction, half in enumerate(steps):
+        end = half[0 if direction else -1]
+        if not is_sequence:
+            end.copy_(value.chunk(directions, dim=-1)[direction])
+        hidden[direction - directions] = end
+    return sequence, (hidden, *state[1:]) if isinstance(state, tuple) else hidden

@@ -1,0 +1,110 @@
+"""Questions about a trace's dataflow: where a set of weights acts, and what lies just before and after."""
+
+from __future__ import annotations
+
+import heapq
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from tf2torch.frontends.trace import Op, Trace
+
+_CANDIDATES = 24
+_MAX_SPANS = 256
+
+
+@dataclass(eq=False)
+class Span:
+    """One use of a layer. TensorFlow has no layers here, only ops, so its exact bounds are settled by values."""
+
+    ops: list[Op] = field(default_factory=list)  # from the first that takes one of its weights
+    inputs: list[str] = field(default_factory=list)  # values, nearest first
+    outputs: list[str] = field(default_factory=list)
+
+
+class Flow:
+    def __init__(self, trace: Trace, paths: Mapping[str, str], device: torch.device) -> None:
+        """`paths` translates the trace's weights to the source's."""
+        self.trace, self.shapes, self.paths = trace, trace.shapes, paths
+        self.weights = {op: frozenset(paths[weight] for weight in op.weights) for op in trace.graph.ops}
+        self.position = {op: number for number, op in enumerate(trace.graph.ops)}
+        self.producer = {value: op for op in trace.graph.ops for value in op.outputs}
+        self.consumers: dict[str, list[Op]] = {}
+        self.users: dict[str, list[Op]] = {}
+        for op in trace.graph.ops:
+            for value in dict.fromkeys(op.inputs):
+                self.consumers.setdefault(value, []).append(op)
+            for path in self.weights[op]:
+                self.users.setdefault(path, []).append(op)
+        self._device = device
+        self.value = lru_cache(maxsize=4)(self._read)  # never changed in place
+
+    def _read(self, name: str) -> Tensor:
+        value = torch.from_numpy(self.trace.read(name)).to(self._device)
+        return value if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool else value.long()
+
+    def spans(self, paths: Collection[str]) -> list[Span]:
+        """A span ends where its value first depends on all of the weights. A shared layer has several."""
+        wanted = frozenset(path for path in paths if path in self.users)
+        pending = sorted({self.position[op] for path in wanted for op in self.users[path]})
+        queued, ops = set(pending), self.trace.graph.ops
+        partial: dict[Op, tuple[frozenset[str], set[Op]]] = {}
+        spans: list[Span] = []
+        while pending and len(spans) < _MAX_SPANS:
+            op = ops[heapq.heappop(pending)]
+            if self.weights[op] and self.weights[op].isdisjoint(wanted):
+                continue  # another layer
+            before = [partial[source] for value in op.inputs if (source := self.producer.get(value)) in partial]
+            covered = (self.weights[op] & wanted).union(*(held for held, _ in before))
+            members = {op}.union(*(earlier for _, earlier in before))
+            if covered == wanted:
+                spans.append(self._span(sorted(members, key=self.position.__getitem__)))
+                continue
+            partial[op] = covered, members
+            for following in {self.position[user] for value in op.outputs for user in self.consumers.get(value, [])}:
+                if following not in queued:
+                    queued.add(following)
+                    heapq.heappush(pending, following)
+        return spans
+
+    def _span(self, ops: list[Op]) -> Span:
+        inside = {value for op in ops for value in op.outputs}
+        entering = [value for op in ops for value in op.inputs if value not in inside]
+        return Span(ops, self._stored(self.upstream(entering)), self._stored(self.downstream(ops[-1].outputs)))
+
+    def _stored(self, values: Iterable[str]) -> list[str]:
+        return list(islice((value for value in values if value in self.shapes), _CANDIDATES))
+
+    def upstream(self, values: Iterable[str]) -> Iterator[str]:
+        """These values and those before them, back to the previous layers' outputs."""
+        pending = deque(seen := dict.fromkeys(values))
+        while pending:
+            yield (value := pending.popleft())
+            op = self.producer.get(value)
+            fresh = [earlier for earlier in op.inputs if earlier not in seen] if op and not op.weights else []
+            seen.update(dict.fromkeys(fresh))
+            pending.extend(dict.fromkeys(fresh))
+
+    def downstream(self, values: Iterable[str], through: Collection[str] = ()) -> Iterator[str]:
+        """These values and those after them, up to the next ops that take weights other than `through`."""
+        pending = deque(seen := dict.fromkeys(values))
+        while pending:
+            yield (value := pending.popleft())
+            users = (op for op in self.consumers.get(value, []) if all(path in through for path in self.weights[op]))
+            fresh = [later for op in users for later in op.outputs if later not in seen]
+            seen.update(dict.fromkeys(fresh))
+            pending.extend(fresh)
+
+    def ops_before(self, values: Iterable[str]) -> list[Op]:
+        """The ops without weights that lead to these values, nearest first."""
+        ops = (self.producer.get(value) for value in islice(self.upstream(values), 4 * _CANDIDATES))
+        return list(dict.fromkeys(op for op in ops if op and not op.weights))
+
+    def weights_before(self, values: Iterable[str]) -> list[frozenset[str]]:
+        ops = (self.producer.get(value) for value in islice(self.upstream(values), 4 * _CANDIDATES))
+        return [self.weights[op] for op in ops if op and op.weights]

@@ -1,0 +1,194 @@
+"""A unit is a torch module that holds mapped weights. The mapping pairs it with its place in the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tf2torch.plan import Target
+from tf2torch.replay.channels import Part, input_channels, output_parts
+from tf2torch.replay.flow import Flow, Span
+from tf2torch.replay.measure import arrangements, tensors_in
+from tf2torch.verification.report import Finding
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_WHOLE = (nn.MultiheadAttention,)  # it uses its submodule's weights without calling it
+_STOCK = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.Linear, nn.LayerNorm)
+
+
+@dataclass(eq=False)
+class Use:
+    """One of the times that TensorFlow ran a unit: a span for each part."""
+
+    spans: list[Span]
+    claimed: bool = False
+
+
+@dataclass(eq=False)
+class Unit:
+    name: str
+    module: nn.Module
+    targets: dict[str, Target]  # by their names within the module
+    has_units_inside: bool = False
+    parts: list[Part] | None = None
+    inputs: list[int] | None = None
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def paths(self) -> frozenset[str]:
+        return frozenset(tensor.path for target in self.targets.values() for tensor in target.value.sources())
+
+    @property
+    def source(self) -> str:
+        sources = list(dict.fromkeys(target.source for target in self.targets.values() if target.value.sources()))
+        scopes = {source.rpartition("/")[0] for source in sources}
+        return (len(sources) > 1 and len(scopes) == 1 and scopes.pop()) or ", ".join(sources)
+
+    @property
+    def channels_first(self) -> bool:
+        spatial = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.PReLU)
+        return isinstance(self.module, spatial) or any(t.value.ndim > 2 for t in self.targets.values())
+
+    def finding(self) -> Finding:
+        # The model's own parameters have no module name.
+        return Finding(self.name or ", ".join(self.targets), self.source, type(self.module).__name__)
+
+    @property
+    def is_cell(self) -> bool:
+        return isinstance(self.module, nn.RNNCellBase)
+
+    @property
+    def is_stock(self) -> bool:
+        return isinstance(self.module, _STOCK)
+
+    @property
+    def signature(self) -> object:
+        """Equal for units whose weights could be swapped without a shape error."""
+        return tuple((name, target.value.shape) for name, target in self.targets.items())
+
+    def locate(self, flow: Flow) -> None:
+        values = [t.value for t in self.targets.values() if t.value.sources()]
+        self.parts = self.inputs = None
+        if not isinstance(self.module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
+            values.sort(key=lambda value: -value.ndim)
+            outputs_second = isinstance(self.module, (*TRANSPOSED, nn.Embedding)) or hasattr(self.module, "nf")
+            self.parts = output_parts(values, int(outputs_second), isinstance(self.module, TRANSPOSED))
+        if isinstance(self.module, (nn.Linear, *CONVOLUTIONS)) and getattr(self.module, "groups", 1) == 1:
+            self.inputs = input_channels(values[0])
+        elif self.parts and len(self.parts) == 1 and isinstance(self.module, NORMS):
+            self.inputs = self.parts[0].channels
+        groups = [part.paths for part in self.parts] if self.parts else [self.paths]
+        self.uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
+        if isinstance(self.module, nn.Embedding):  # a table that TensorFlow adds whole has no lookup to compare
+            lookups = ("Gather", "Slice", "MatMul", "Einsum")
+            self.uses = [use for use in self.uses if any(word in use.spans[0].ops[0].kind for word in lookups)]
+
+    def expected_values(self, use: Use, flow: Flow) -> Iterator[Tensor]:
+        """What TensorFlow may call this unit's output, nearest first, with torch's channels but its own axes."""
+        if not self.parts:
+            yield from map(flow.value, use.spans[0].outputs)
+            return
+        size = max(max(part.positions) for part in self.parts) + 1
+        for names in zip(*(span.outputs for span in use.spans), strict=False):
+            pieces = [pick(flow.value(name), part.channels) for name, part in zip(names, self.parts, strict=True)]
+            if (
+                len({piece.shape[:-1] if piece is not None else None for piece in pieces}) == 1
+                and pieces[0] is not None
+            ):
+                joined = pieces[0].new_zeros((*pieces[0].shape[:-1], size))
+                for piece, part in zip(pieces, self.parts, strict=True):
+                    assert piece is not None
+                    joined[..., part.positions] = piece
+                yield joined
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the mapping adds output channels that TensorFlow does not have."""
+        covered = sum(len(part.positions) for part in self.parts or [])
+        return bool(self.parts) and not any(covered in target.value.shape[:2] for target in self.targets.values())
+
+    def possible_inputs(self, use: Use, flow: Flow, actual: Tensor) -> Iterator[Tensor]:
+        """What TensorFlow may have fed it, nearest first, as torch would take it."""
+        for name in use.spans[0].inputs:
+            value: Tensor | None = flow.value(name)
+            if self.inputs and value is not None:
+                value = pick(value, self.inputs)
+            if value is None or value.is_floating_point() != actual.is_floating_point():
+                continue
+            arranged = list(zip(arrangements(value, actual.shape, self.channels_first), range(3), strict=False))
+            if not arranged and value.ndim == actual.ndim:
+                arranged = [(value.movedim(-1, 1) if self.channels_first and value.ndim > 2 else value, 0)]
+            yield from (option.to(actual.dtype) for option, _ in arranged)
+
+    def variant(self, change: Callable[[Tensor], Tensor] | None = None, /, **settings: Any) -> Any:
+        """A throw-away copy that shares the weights, with other settings or other tensors."""
+        return _variant(self.module, change, settings)
+
+
+def pick(value: Tensor, channels: list[int]) -> Tensor | None:
+    while value.ndim > 2 and value.shape[-1] <= max(channels):
+        value = value.flatten(-2)
+    return value[..., channels] if value.ndim and value.shape[-1] > max(channels) else None
+
+
+def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, settings: Mapping[str, Any]) -> Any:
+    twin = object.__new__(type(module))
+    state = vars(twin)
+    state.update({name: value for name, value in vars(module).items() if name != "forward"})
+    for store in ("_parameters", "_buffers"):
+        state[store] = {n: change(t) if change and t is not None else t for n, t in state[store].items()}
+    if module.training:  # running it would update its statistics
+        state["_buffers"] = {name: t if t is None else t.clone() for name, t in state["_buffers"].items()}
+    state["_modules"] = {
+        name: child
+        and _variant(child, change, {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")})
+        for name, child in state["_modules"].items()
+    }
+    for name, value in settings.items():
+        if "." not in name:
+            next((state[store] for store in ("_parameters", "_buffers") if name in state[store]), state)[name] = value
+    if isinstance(twin, nn.RNNBase):
+        twin._init_flat_weights()
+    return twin
+
+
+def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> list[Unit]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    units: dict[nn.Module, Unit] = {}
+    for key, target in targets.items():
+        owner = _owner(key, modules)
+        unit = units.setdefault(modules[owner], Unit(owner, modules[owner], {}))
+        if unit.name == owner:  # a shared module has its keys under several names
+            unit.targets[key.removeprefix(f"{owner}.") if owner else key] = target
+    found = [unit for unit in units.values() if unit.paths]
+    holders = {unit.module for unit in found}
+    for unit in found:
+        unit.has_units_inside = any(inner in holders for inner in unit.module.modules() if inner is not unit.module)
+        unit.locate(flow)
+    return found
+
+
+def _owner(key: str, modules: Mapping[str, nn.Module]) -> str:
+    segments = key.split(".")[:-1]
+    for depth in range(len(segments)):
+        name = ".".join(segments[:depth])
+        if isinstance(modules.get(name), _WHOLE) or segments[depth] == "parametrizations":
+            return name
+    name = ".".join(segments)
+    while name and (name not in modules or isinstance(modules[name], nn.ParameterList | nn.ParameterDict)):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def results_of(module: nn.Module, output: Any) -> list[Tensor]:
+    """The tensors of an output that TensorFlow's layer may have returned, the main one first."""
+    tensors = [tensor for _, tensor in tensors_in(output)]
+    if isinstance(module, nn.RNNBase):  # without return_sequences, Keras gives the last layer's final states
+        return [tensors[0], torch.cat(list(tensors[1][-1 - module.bidirectional :]), dim=-1)]
+    return tensors[:1]
