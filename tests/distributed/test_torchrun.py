@@ -12,7 +12,7 @@ import tf2torch
 from tests.distributed.launching import finish, start, torchrun
 from tests.shipped.transformers_cases import CASES
 from tests.support import flip_bit, random_tensors, save_named
-from tf2torch.writers.shard_check import stored_in
+from tf2torch.writers.shards import stored_in
 
 MIGRATE = ("migrate", "source", "--mapping", "gpt2", "-o", "out")
 

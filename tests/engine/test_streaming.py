@@ -12,7 +12,7 @@ from tests.support import assert_same_bits, flip_bit, save_named, write_mapping
 from tf2torch import engine
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import DTYPES
-from tf2torch.engine.tiling import reads_for, tiles
+from tf2torch.engine.run import reads_for, tiles
 from tf2torch.plan import Target, build, kernels
 from tf2torch.plan.arithmetic import checked_cast
 from tf2torch.plan.blocked_copy import contiguous, copy_into

@@ -112,7 +112,7 @@ def test_a_checkpoint_whose_prefix_is_a_folder_runs_its_meta_graph(tmp_path):
 
 
 def test_a_damaged_input_file_is_an_error_of_ours(tmp_path, rng):
-    from tf2torch.frontends.tensorflow.given_inputs import read_inputs
+    from tf2torch.frontends.tensorflow.inputs import read_inputs
 
     np.savez_compressed(path := tmp_path / "x.npz", rng.random((2, 8, 8, 3)))
     intact = path.read_bytes()

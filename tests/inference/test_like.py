@@ -12,8 +12,8 @@ import tf2torch
 from tests.shipped.transformers_cases import CASES
 from tests.support import ROOT, random_tensors, randomise, save_named
 from tf2torch import engine
-from tf2torch.inference.flat import flat_document
 from tf2torch.inference.like import propose_like
+from tf2torch.inference.proposal import flat_document
 from tf2torch.mapping import make_plan
 from tf2torch.readers import open_source
 

@@ -12,8 +12,7 @@ from tests.support import assert_same_tensors, random_tensors, save_named
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.inference import writing
-from tf2torch.inference.flat import flat_document
-from tf2torch.inference.proposal import Proposal, Question
+from tf2torch.inference.proposal import Proposal, Question, flat_document
 from tf2torch.inference.writing import write_mapping
 from tf2torch.mapping import load_mapping, make_plan
 from tf2torch.mapping.loading import parse_mapping

@@ -24,8 +24,8 @@ from tf2torch.frontends.torch.settings import kept_config_note, lightning_entrie
 from tf2torch.frontends.torch.spec import build_model
 from tf2torch.frontends.torch.state import describe, state_of
 from tf2torch.mapping import Document, Parameter, load_mapping, make_plan
+from tf2torch.mapping.loading import snapshot
 from tf2torch.mapping.problems import Problem, report
-from tf2torch.mapping.snapshot import snapshot
 from tf2torch.mapping.splits import fused_keys, plan_splits
 from tf2torch.plan import Plan
 from tf2torch.readers import open_source

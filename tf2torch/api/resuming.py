@@ -41,7 +41,7 @@ def load_optimizer(
     If the model holds DTensors, every rank of their mesh must call this.
     """
     optimizer = unwrapped(optimizer)
-    from tf2torch.optimizers.in_memory import install  # imports torch, which is now known to be there
+    from tf2torch.optimizers.transfer import install
 
     abandon_step(optimizer)
     team = team_holding(state_of(model).values())

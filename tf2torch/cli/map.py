@@ -9,7 +9,7 @@ examples:
 import argparse
 
 from tf2torch.cli import options
-from tf2torch.cli.infer_options import add_infer_options, infer
+from tf2torch.cli.options import add_infer_options, infer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.cli import options
-from tf2torch.cli.infer_options import add_infer_options, asks_to_infer, infer
+from tf2torch.cli.options import add_infer_options, asks_to_infer, infer
 from tf2torch.cli.terminal import FAILURES, exit_status, progress_bar, report_failure
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import printable

@@ -9,7 +9,7 @@ examples:
 import argparse
 
 from tf2torch.cli import options
-from tf2torch.cli.record_options import add_record_options, record_options
+from tf2torch.cli.options import add_record_options, record_options
 from tf2torch.cli.terminal import warn
 
 

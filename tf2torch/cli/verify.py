@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from tf2torch.cli import options
-from tf2torch.cli.record_options import add_record_options, record_options
+from tf2torch.cli.options import add_record_options, record_options
 from tf2torch.common.errors import Tf2TorchError
 
 

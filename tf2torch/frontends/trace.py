@@ -20,7 +20,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.common.errors import SourceError, Tf2TorchError
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import explain_impostor
 from tf2torch.readers.manifests import MAX_JSON_SIZE, parse_json
 from tf2torch.readers.storage import RawStorage
 from tf2torch.readers.zips import ZIP_FAULTS, data_offset, open_zip

@@ -9,13 +9,11 @@ from typing import Any
 from torch import nn
 
 from tf2torch.checkpoint import Checkpoint, Node
-from tf2torch.inference.clues import Clues
-from tf2torch.inference.drafting import place_of
-from tf2torch.inference.links import Link, links_of
+from tf2torch.inference.candidates import Way, place_of, ways_of
+from tf2torch.inference.layers import Destination, Link, Origin, Pairs, links_of
+from tf2torch.inference.layout_context import Clues
 from tf2torch.inference.origins import read_with
-from tf2torch.inference.parts import Destination, Origin, Pairs
 from tf2torch.inference.proposal import RuleText
-from tf2torch.inference.ways import Way, ways_of
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr

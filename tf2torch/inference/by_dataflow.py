@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from tf2torch.inference.parts import Pairs, Part, buckets
+from tf2torch.inference.layers import Pairs, Part, buckets
 
 _STEPS_AHEAD = 4
 _NEARBY = 200

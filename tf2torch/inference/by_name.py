@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tf2torch.common.text import natural_key
-from tf2torch.inference.parts import Pairs, Part, buckets
+from tf2torch.inference.layers import Pairs, Part, buckets
 
 Cell = tuple[list[Part], list[Part]]  # torch's and the source's
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from tf2torch.frontends.torch.state import describe
-from tf2torch.inference.parts import Destination, total_size
+from tf2torch.inference.layers import Destination, total_size
 from tf2torch.mapping.conversion import join_keys
 
 _RECURRENT = re.compile(r"(weight_ih|weight_hh|weight_hr|bias_ih|bias_hh)(?:_l(\d+)(_reverse)?)?")

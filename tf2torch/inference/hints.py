@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import nearest
-from tf2torch.inference.parts import Destination, Origin
+from tf2torch.inference.layers import Destination, Origin
 
 Hint = tuple[str, str]
 

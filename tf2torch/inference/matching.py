@@ -11,23 +11,20 @@ from torch import nn
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.text import count, some
 from tf2torch.frontends.trace import Trace
-from tf2torch.inference.account import Account
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Pairing
 from tf2torch.inference.by_name import Naming, given_name, pair_by_name
-from tf2torch.inference.clues import Clues, RecordedClues
 from tf2torch.inference.destinations import find_destinations
+from tf2torch.inference.evaluation import Bench
 from tf2torch.inference.hints import Hint, mark_hinted
-from tf2torch.inference.links import links_of
+from tf2torch.inference.layers import Destination, Origin, Part, links_of
+from tf2torch.inference.layout_context import Clues, RecordedClues
 from tf2torch.inference.origins import find_origins
-from tf2torch.inference.parts import Destination, Origin, Part
 from tf2torch.inference.proposal import Proposal, RuleText
-from tf2torch.inference.regrouping import cut_fused, with_biases_joined
+from tf2torch.inference.proposing import Account, map_statistics
 from tf2torch.inference.runs import tensorflow_run, torch_run
-from tf2torch.inference.settling import Settler
-from tf2torch.inference.statistics import map_statistics
-from tf2torch.inference.trials import Bench
-from tf2torch.inference.wiring import Run, wire
+from tf2torch.inference.tie_breaking import Settler
+from tf2torch.inference.wiring import Run, cut_fused, wire, with_biases_joined
 from tf2torch.replay.flow import Flow
 from tf2torch.verification.comparison import running
 

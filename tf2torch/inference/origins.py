@@ -1,4 +1,4 @@
-"""The source's layers, told by what they hold."""
+"""The source's layers, told by what they hold and by what the file's ops say of them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 
 from tf2torch import recipes
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
-from tf2torch.inference.parts import Origin, total_size
+from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
+from tf2torch.inference.layers import Origin, total_size
 from tf2torch.inference.source_layers import SourceLayer, source_layers
-from tf2torch.inference.stated_layers import as_stated
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes.attention import PROJECTIONS
 from tf2torch.recipes.layer import BIAS, KERNEL
-from tf2torch.recipes.rnn_layout import BACKWARD, FORWARD
+from tf2torch.recipes.recurrent import BACKWARD, FORWARD
 
 KERNEL_RECIPES = ("dense", "conv", "depthwise_conv", "conv_transpose", "einsum_dense", "embedding")
 _RECURRENT_RECIPES = ("lstm", "gru", "rnn", "conv_lstm")
@@ -153,3 +153,34 @@ def _measure(origin: Origin, is_depthwise: Callable[[Tensor], bool]) -> None:
         origin.rows = shape[-2] * shape[-1]
     else:
         origin.rows = shape[-1]
+
+
+def as_stated(checkpoint: Checkpoint, origins: list[Origin]) -> list[Origin]:
+    holders = {tensor: origin for origin in origins for tensor in origin.tensors.values()}
+    cells, absorbed = [], set[Tensor]()
+    for number, layer in enumerate(checkpoint.stated_layers):
+        if layer.is_recurrent:
+            cells.append(_cell(checkpoint, layer))
+            absorbed.update(layer.kernels, layer.biases)
+        elif (origin := holders.get(layer.kernels[0])) and origin.family == "plain" and not origin.compound:
+            if not layer.is_named:
+                origin.route = (f"layer_{number}",)
+            absorbed.update(layer.biases, layer.zeros)
+            # Zeros fit a torch layer with a bias or without, as a layer with no bias does.
+            if layer.biases and not origin.has_bias and not is_all_zeros(bias := layer.biases[0]):
+                origin.tensors[bias.path], origin.loose["bias"] = bias, bias.path
+                origin.has_bias, origin.rows = True, bias.size
+    return [origin for origin in origins if not absorbed.issuperset(origin.tensors.values())] + cells
+
+
+def _cell(checkpoint: Checkpoint, layer: StatedLayer) -> Origin:
+    return Origin(
+        name=layer.name,
+        route=(layer.name,),
+        node=next(filter(None, (namespace.find([layer.name]) for namespace in checkpoint.namespaces()))),
+        family="recurrent",
+        recipes=("lstm", "rnn"),
+        shape=layer.kernels[0].shape,
+        size=total_size(kernel.shape for kernel in layer.kernels),
+        tensors={tensor.path: tensor for tensor in (*layer.kernels, *layer.biases)},
+    )

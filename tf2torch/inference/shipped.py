@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import MappingError
 from tf2torch.common.text import some
-from tf2torch.inference.flat import flat_document
-from tf2torch.inference.proposal import Proposal
+from tf2torch.inference.proposal import Proposal, flat_document
 from tf2torch.mapping import Parameter, load_mapping, make_plan
 from tf2torch.mapping.loading import shipped_mappings
 from tf2torch.mapping.planner import recognises

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from tf2torch.common.text import some
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.model_check import Parameter
-from tf2torch.mapping.name_index import Names
 from tf2torch.mapping.problems import Problem
-from tf2torch.mapping.wildcards import Matcher, Wild
+from tf2torch.mapping.wildcards import Matcher, Names, Wild
 from tf2torch.plan import Plan, Target
 from tf2torch.plan.expr import Held
 

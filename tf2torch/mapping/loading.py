@@ -2,6 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from tf2torch.common.errors import MappingError
 from tf2torch.common.text import did_you_mean, nearest
@@ -9,7 +12,7 @@ from tf2torch.mapping import yaml_tree
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.grammar import Reader
 from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, report
-from tf2torch.mapping.yaml_tree import Malformed
+from tf2torch.mapping.yaml_tree import Malformed, Value
 
 MAX_FILE_SIZE = 64 << 20
 MAX_INCLUDE_DEPTH = 16
@@ -98,3 +101,25 @@ def _load(path: Path, name: str, including: tuple[Path, ...], seen: set[Path]) -
             document.extend(_load(other, other_name, including, seen))
     document.extend(reader.document)
     return document
+
+
+def snapshot(document: Document) -> dict[str, bytes]:
+    """File names and contents, the main file first. Only a file that includes others is rewritten."""
+    names = {
+        path: f"included-{number}.yaml" if number else "mapping.yaml" for number, path in enumerate(document.files)
+    }
+    files = {}
+    for path, name in names.items():
+        content, included = document.contents[path]
+        if included:
+            pairs = _plain(yaml_tree.parse(yaml_tree.decode(content))[0])
+            pairs |= {"version": int(float(pairs["version"])), "include": [names[other] for other in included]}
+            content = yaml.safe_dump(pairs, sort_keys=False, allow_unicode=True, default_flow_style=None).encode()
+        files[name] = content
+    return files
+
+
+def _plain(value: Value) -> Any:
+    if isinstance(value.content, dict):
+        return {key: _plain(item) for key, item in value.content.items()}
+    return [_plain(item) for item in value.content] if isinstance(value.content, list) else value.content

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from tf2torch.checkpoint import Node
 from tf2torch.checkpoint.namespace import Signposts, is_bookkeeping
-from tf2torch.mapping.name_index import Landmark, RouteIndex
 from tf2torch.mapping.specs import Invalid
 from tf2torch.mapping.templates import CaptureError, Captures, Field, Formula, Tables, escape_key, tokenize
-from tf2torch.mapping.wildcards import Matcher, Wild
+from tf2torch.mapping.wildcards import Landmark, Matcher, RouteIndex, Wild
 
 _LAYER_NUMBER = re.compile(r"layer(_with_weights)?-\d+")
 

@@ -12,14 +12,13 @@ from tf2torch.common.text import count, group_paths, natural_key, some
 from tf2torch.mapping.document import Document, Layout
 from tf2torch.mapping.keeping import keep_own_values
 from tf2torch.mapping.model_check import Parameter, check_model
-from tf2torch.mapping.name_index import Names
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem, malformed, report
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.rules import Outcome, RuleWalker
 from tf2torch.mapping.stated_biases import StatedBiases
 from tf2torch.mapping.templates import CaptureError
-from tf2torch.mapping.undecided import still_undecided, undecided_problem
+from tf2torch.mapping.wildcards import Names
 from tf2torch.plan import Plan, Target, build
 
 _HINTS = 3
@@ -191,3 +190,31 @@ def _ignore_hints(patterns: list[Pattern], tensors: list[Tensor], separator: str
             yield f"These are the model's own weights, though stored under {prefix}. To ignore them, use their names."
         else:
             yield f'`ignore` has {pattern.text}; to ignore all below it, write "{prefix}**".'
+
+
+_SHOWN = 12
+
+
+def still_undecided(document: Document, keys: Iterable[str]) -> list[str]:
+    """The entries of `undecided` with none of these keys at or under them. The model itself is ""."""
+    entries = dict.fromkeys("" if target == "." else target for target in document.undecided)
+    for key in keys if entries else ():
+        parts = key.split(".")
+        for depth in range(len(parts) + 1):
+            entries.pop(".".join(parts[:depth]), None)
+    return list(entries)
+
+
+def undecided_problem(document: Document, targets: list[str], unmapped: int) -> Problem:
+    """Unmapped weights are only counted, since most of them are the candidates."""
+    lines = [f"{count(len(targets), 'target')} {'is' if len(targets) == 1 else 'are'} undecided:"]
+    lines += [f"  {target or 'the model itself'}" for target in targets[:_SHOWN]]
+    if len(targets) > _SHOWN:
+        lines.append(f"  and {len(targets) - _SHOWN:,} more")
+    if unmapped:
+        lines.append(f"{count(unmapped, 'weight')} of the source {'has' if unmapped == 1 else 'have'} no rule yet.")
+    lines += [
+        "For each target, uncomment one of its candidates in the mapping or write a rule,",
+        "or run `tf2torch map` again with `--hint FROM=TO`.",
+    ]
+    return Problem(document.name, tuple(lines), "undecided")

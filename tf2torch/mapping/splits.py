@@ -11,11 +11,13 @@ from typing import Any
 from tf2torch.common.text import count, nearest, some
 from tf2torch.mapping.document import Document, Split
 from tf2torch.mapping.keeping import matching_keys
-from tf2torch.mapping.name_index import Names
 from tf2torch.mapping.problems import SHOWN_OF_A_KIND, Problem, report
-from tf2torch.mapping.seams import joined_lengths
+from tf2torch.mapping.wildcards import Names
 from tf2torch.plan import Plan, Target, build
+from tf2torch.plan.arithmetic import Cast, Combine
 from tf2torch.plan.build import ShapeError
+from tf2torch.plan.expr import Expr
+from tf2torch.plan.layout import Concat, Permute, Reshape, Take
 
 
 @dataclass(frozen=True)
@@ -170,3 +172,32 @@ def _sections(split: Split, heads: list[int], size: int, ranks: int) -> tuple[in
     if sections[0] % ranks:
         raise ShapeError(f"a length of {sections[0]} cannot be shared equally among {ranks} ranks. {fix}")
     return sections
+
+
+def joined_lengths(value: Expr, axis: int) -> list[int]:
+    """The length of each piece along the axis. Padding, and further pieces of one tensor, start no new one."""
+    lengths: list[int] = []
+    last = None
+    for length, piece in _pieces(value, axis):
+        sources = piece.sources()
+        if lengths and (not sources or not last or sources == last):
+            lengths[-1] += length
+        else:
+            lengths.append(length)
+        last = sources or last
+    return lengths
+
+
+def _pieces(value: Expr, axis: int) -> list[tuple[int, Expr]]:
+    if isinstance(value, Concat) and value.axis == axis:
+        return [piece for part in value.values for piece in _pieces(part, axis)]
+    if isinstance(value, Permute):
+        return _pieces(value.value, value.order[axis])
+    if isinstance(value, Cast | Combine | Concat) or (isinstance(value, Take) and value.axis != axis):
+        alike = [part for part in value.inputs() if part.ndim == value.ndim and part.shape[axis] == value.shape[axis]]
+        return max((_pieces(part, axis) for part in alike), key=len, default=[(value.shape[axis], value)])
+    if isinstance(value, Reshape) and axis == 0 and value.value.ndim and value.value.shape[0]:
+        rows, rest = divmod(value.shape[0], value.value.shape[0])  # as after `stack`, merged with the next axis
+        if not rest:
+            return [(length * rows, piece) for length, piece in _pieces(value.value, 0)]
+    return [(value.shape[axis], value)]

@@ -1,8 +1,11 @@
-"""`migrate --optimizer`: the optimizer's state dict, beside the weights in a torch or Lightning file."""
+"""`migrate --optimizer`: the optimizer's state dict, beside the weights in a torch file."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.checkpoint import Checkpoint
@@ -10,19 +13,103 @@ from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import did_you_mean, size_text
 from tf2torch.frontends.torch.spec import users_code
-from tf2torch.optimizers.arguments import checked_arguments
 from tf2torch.optimizers.choosing import choose_run
-from tf2torch.optimizers.configured import apply_arguments, configured_optimizers
 from tf2torch.optimizers.hooks import HELD
 from tf2torch.optimizers.kinds import SLOTS, same_state, tensorflow_defaults
 from tf2torch.optimizers.settings import plain_settings
-from tf2torch.optimizers.transfer import Transfer, plan_transfer, weight_paths
+from tf2torch.optimizers.transfer import Transfer, plan_transfer, torch_kind, weight_paths
 from tf2torch.plan import Plan, Target, build
 from tf2torch.writers.output import TORCH_SUFFIXES, Output
 from tf2torch.writers.torch_pickle import Placed
 
 if TYPE_CHECKING:
     import torch
+
+_TORCH_NAMES = {"learning_rate": "lr", "epsilon": "eps", "rho": "alpha", "use_nesterov": "nesterov"}
+_TORCH_NAMES |= dict.fromkeys(("beta_1", "beta_2", "beta1", "beta2"), "betas")
+_NUMBERS = ("lr", "eps", "alpha", "momentum", "weight_decay", "dampening")
+_SWITCHES = ("nesterov", "amsgrad", "centered", "maximize", "decoupled_weight_decay")
+
+
+def checked_arguments(arguments: object) -> dict[str, Any]:
+    if arguments is True:
+        return {}
+    if not isinstance(arguments, Mapping):
+        raise Tf2TorchError(f"`optimizer` is of type {type(arguments).__name__}. Pass True, or a dict of settings.")
+    for name, value in arguments.items():
+        if name in _TORCH_NAMES:
+            raise Tf2TorchError(f"--optimizer-args takes torch's names: give `{name}` as `{_TORCH_NAMES[name]}`.")
+        if wanted := _unmet(name, value):
+            raise Tf2TorchError(f"In --optimizer-args, `{name}` is {value!r}. Give {wanted}.")
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
+
+
+def _unmet(name: str, value: object) -> str:
+    if name in _NUMBERS and not _is_number(value):
+        return "a number that is not negative"
+    if name in _SWITCHES and not isinstance(value, bool):
+        return "true or false, without quotes"
+    if name == "betas" and not (isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value))):
+        return "two numbers, as in [0.9, 0.999]"
+    return ""
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+_LONG_RUN = 1_000_000
+
+
+def configured_optimizers(model: Any, notes: list[str]) -> list[torch.optim.Optimizer]:
+    """Those that a LightningModule builds. Only they show the groups, and the order, that Lightning will load."""
+    if not hasattr(model, "configure_optimizers"):
+        return []
+    try:
+        return _configure(model)
+    except Tf2TorchError as error:
+        failure = error
+    if getattr(model, "_trainer", True) is None:
+        # Schedulers often ask the trainer how long the run is. They are not stored, so any length will do.
+        model.trainer = SimpleNamespace(estimated_stepping_batches=_LONG_RUN, max_steps=_LONG_RUN, max_epochs=_LONG_RUN)
+        try:
+            with suppress(Tf2TorchError):
+                return _configure(model)
+        finally:
+            model.trainer = None
+    notes.append(
+        f"{failure} So its groups and settings are not used. Unless it passes model.parameters() as they are, the "
+        "state will reach the wrong parameters: call tf2torch.load_optimizer in it instead."
+    )
+    return []
+
+
+def apply_arguments(optimizer: torch.optim.Optimizer, arguments: Mapping[str, Any]) -> None:
+    kind, settings = torch_kind(optimizer), dict(arguments)
+    if (named := settings.pop("class", kind)) != kind:
+        raise Tf2TorchError(f"--optimizer-args names the class {named}, but configure_optimizers builds {kind}.")
+    if strange := settings.keys() - optimizer.defaults.keys():
+        raise Tf2TorchError(f"{kind} has no setting `{min(strange)}`. Check --optimizer-args.")
+    some_decay = any(group.get("weight_decay") for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        is_excluded = some_decay and not group.get("weight_decay")
+        group.update({name: value for name, value in settings.items() if not (is_excluded and name == "weight_decay")})
+
+
+def _configure(model: Any) -> list[torch.optim.Optimizer]:
+    with users_code("configure_optimizers"):
+        return list(dict.fromkeys(_optimizers_in(model.configure_optimizers())))
+
+
+def _optimizers_in(value: object) -> Iterator[torch.optim.Optimizer]:
+    import torch
+
+    if isinstance(value, torch.optim.Optimizer):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _optimizers_in(item)
+
 
 _NO_HOOKS = (
     "A file cannot carry step hooks. To continue exactly, call tf2torch.resume_exactly(optimizer) wherever the "

@@ -7,15 +7,18 @@ a, second moments by a², and b drops out. Moves and cuts apply as they are.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.common.dtypes import DType
-from tf2torch.plan import build
+from tf2torch.common import boxes
+from tf2torch.common.boxes import Box
+from tf2torch.common.dtypes import DTYPES, Array, DType
+from tf2torch.plan import Target, build
 from tf2torch.plan.arithmetic import Cast, Combine
 from tf2torch.plan.expr import Constant, Expr, Source
 from tf2torch.plan.layout import Concat, Permute, Reshape, Take
@@ -88,3 +91,52 @@ def nodes_of(value: Expr) -> Iterator[Expr]:
     yield value
     for inner in value.inputs():
         yield from nodes_of(inner)
+
+
+_TILE = 1 << 18  # values
+
+
+def first_repeat(targets: Sequence[Target], trained: Collection[Tensor]) -> tuple[Tensor, list[Target]] | None:
+    """A weight whose values reach torch more than once. The copies would share its gradient, and drift apart."""
+    reads: dict[Tensor, list[tuple[Target, Box]]] = {}
+    selecting = {target.key for target in targets if any(map(_selects_twice, nodes_of(target.value)))}
+    for target in targets:
+        for tensor, box in target.value.reads(boxes.whole(target.value.shape)) if target.value.nbytes else ():
+            if tensor in trained:
+                reads.setdefault(tensor, []).append((target, box))
+    for tensor, uses in reads.items():
+        users = list({target.key: target for target, _ in uses}.values())
+        # A read is a box around the values that are needed, so an overlap is only a reason to look closer.
+        overlap = any(boxes.intersect(a, b) is not None for (_, a), (_, b) in combinations(uses, 2))
+        if (overlap or any(target.key in selecting for target in users)) and _repeats(tensor, users):
+            return tensor, users
+    return None
+
+
+def _selects_twice(value: Expr) -> bool:
+    return isinstance(value, Take) and isinstance(value.indices, tuple) and len({*value.indices}) < len(value.indices)
+
+
+def _repeats(tensor: Tensor, targets: Sequence[Target]) -> bool:
+    """Run the moves on the values' positions, and keep one bit for each position."""
+
+    def leaf(piece: Piece, value: Expr) -> Expr:
+        return value if piece.weight is tensor else build.full(value.shape, -1, DTYPES["int64"])
+
+    def positions(_: Tensor, box: Box) -> Array:
+        flat: Array = np.zeros((), np.int64)
+        for size, (start, stop) in zip(tensor.shape, box, strict=True):
+            flat = np.add.outer(flat * size, np.arange(start, stop))
+        return flat
+
+    seen = np.zeros(tensor.size // 8 + 1, np.uint8)
+    for target in targets:
+        value = rebuilt(target.value, leaf)
+        for box in boxes.grid(boxes.whole(value.shape), boxes.leading_tile(value.shape, _TILE)):
+            taken = np.sort(value.evaluate(box, positions), axis=None)
+            taken = taken[taken >= 0]
+            places, bits = taken >> 3, (1 << (taken & 7)).astype(np.uint8)
+            if (taken[1:] == taken[:-1]).any() or (seen[places] & bits).any():
+                return True
+            np.bitwise_or.at(seen, places, bits)
+    return False

@@ -1,4 +1,4 @@
-"""Work out all that a torch optimizer gets, without changing it and without reading the slots."""
+"""Work out all that a torch optimizer gets, and only then put it in, so that an error changes nothing."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import MappingError, SourceError, Tf2TorchError
 from tf2torch.common.text import count, some
+from tf2torch.distributed.team import Team
+from tf2torch.frontends.torch.filling import fill
+from tf2torch.optimizers.caveats import doubts
 from tf2torch.optimizers.choosing import choose_run, count_steps
-from tf2torch.optimizers.doubts import doubts
-from tf2torch.optimizers.hooks import AFFINE, HELD, RECORD
+from tf2torch.optimizers.hooks import AFFINE, HELD, RECORD, remove_hooks, resume_exactly
 from tf2torch.optimizers.kinds import gradient_power
-from tf2torch.optimizers.moments import NoRightAnswer, Piece, moment, pieces_of
-from tf2torch.optimizers.repeats import first_repeat
+from tf2torch.optimizers.moments import NoRightAnswer, Piece, first_repeat, moment, pieces_of
 from tf2torch.optimizers.settings import Settings, check_kind, decays_apart, merge, plain_settings
 from tf2torch.optimizers.stored_run import Run
 from tf2torch.plan import Plan, Target, build
@@ -219,3 +222,43 @@ class _Follower:
         value = target.value if trained else build.full(target.value.shape, 0, dtype)
         value = moment(value, slots, gradient_power(self.run.kind, name), factor, dtype)
         return Target(f"{target.key}:{name}", value, target.where, target.steps)
+
+
+def install(optimizer: torch.optim.Optimizer, transfer: Transfer, team: Team) -> None:
+    if any(parameter.is_meta for parameter in transfer.states):
+        raise Tf2TorchError("The model is on the meta device. Fill it with load_into, and then build the optimizer.")
+    # As a module's buffers, the moments are filled as weights are: in pieces, on any device or mesh.
+    holder = torch.nn.Module()
+    with torch.inference_mode(False):
+        for parameter, state in transfer.states.items():
+            holder._buffers |= {target.key: torch.zeros_like(parameter) for target in state.moments.values()}
+    fill(holder, transfer.targets, team)
+
+    remove_hooks(optimizer)
+    for position, settings in transfer.groups.items():
+        group = optimizer.param_groups[position]
+        group |= {name: _like(group.get(name), value) for name, value in settings.items()}
+        if not group[RECORD]:
+            del group[RECORD]
+        for parameter in (parameter for parameter in group["params"] if parameter in transfer.states):
+            state = transfer.states[parameter]
+            step = {} if transfer.run.kind == "SGD" else {"step": _step(transfer.step, parameter, group)}
+            moments = {name: holder._buffers[target.key] for name, target in state.moments.items()}
+            optimizer.state[parameter] = {**step, **moments, **state.marks}
+    if transfer.needs_hooks:
+        resume_exactly(optimizer)
+
+
+def _like(old: Any, new: Any) -> Any:
+    """A setting that was a tensor stays one. Groups may share it, so it is not filled in place."""
+    if isinstance(old, tuple | list):
+        return tuple(_like(*pair) for pair in zip(old, new, strict=True))
+    return torch.full_like(old, new) if isinstance(old, torch.Tensor) else new
+
+
+def _step(count: int, parameter: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
+    """As torch makes it."""
+    is_double = torch.get_default_dtype() == torch.float64 and not group.get("fused")
+    device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+    with torch.inference_mode(False):
+        return torch.tensor(count, dtype=torch.float64 if is_double else torch.float32, device=device)

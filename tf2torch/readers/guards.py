@@ -1,4 +1,4 @@
-"""Checks on what a file claims, made before acting on it."""
+"""Checks on a file before it is believed: what it claims, and whether it is a failed download."""
 
 from pathlib import Path, PureWindowsPath
 
@@ -33,3 +33,21 @@ def check_expansion(label: str, packed: int, unpacked: int) -> None:
             f"{_MAX_RATIO} times or {size_text(_ALWAYS_ALLOWED)}. It is corrupt or a decompression bomb. "
             "If you trust it, store it uncompressed."
         )
+
+
+def explain_impostor(path: Path) -> str | None:
+    with path.open("rb") as file:
+        head = file.read(1024)
+    if not head:
+        return f"{path} is empty: its download or copy was cut off. Fetch it again."
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body")) or (
+        text.startswith((b"<?xml", b"<!--")) and (b"<html" in text or b"<error" in text)
+    ):
+        return (
+            f"{path} is an HTML or XML page, probably an error or a login page saved by a failed "
+            "download. Fetch it again from a direct link."
+        )
+    return None

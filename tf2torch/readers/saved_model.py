@@ -8,12 +8,9 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, size_text, some
 from tf2torch.readers.bundle import open_bundle
-from tf2torch.readers.graph_def.constants import list_constants, notes_on
-from tf2torch.readers.graph_def.flow import Flow
+from tf2torch.readers.graph_def.constants import FROZEN_READ, Flow, feeds_a_layer, link_names, list_constants, notes_on
 from tf2torch.readers.graph_def.graph import Graph
-from tf2torch.readers.graph_def.names import link_names
 from tf2torch.readers.graph_def.parsing import read_graphs
-from tf2torch.readers.graph_def.roles import FROZEN_READ, feeds_a_layer
 from tf2torch.readers.tensor_proto import describe
 from tf2torch.readers.wire import Span, map_file, varint
 

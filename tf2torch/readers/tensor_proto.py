@@ -10,8 +10,7 @@ from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import Array, DType, plain
 from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos
-from tf2torch.readers.decoding import DecodeOnceStorage
-from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened, read_exactly
+from tf2torch.readers.storage import DecodeOnceStorage, RawStorage, UnreadableStorage, opened, read_exactly
 from tf2torch.readers.wire import DELIMITED, VARINT, Span, in_memory, varint
 
 _DTYPE, _SHAPE, _CONTENT, _FLOAT8 = 1, 2, 4, 18

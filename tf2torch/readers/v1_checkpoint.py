@@ -17,11 +17,9 @@ from tf2torch.common.dtypes import Array, DType
 from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, table, tensor_proto
 from tf2torch.readers.bundle.index import slice_box, slice_key, slice_spans
-from tf2torch.readers.decoding import DecodeOnceStorage
-from tf2torch.readers.guards import check_expansion
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import check_expansion, explain_impostor
 from tf2torch.readers.name_roles import assign_roles_by_name
-from tf2torch.readers.storage import SlicedStorage, UnreadableStorage, opened
+from tf2torch.readers.storage import DecodeOnceStorage, SlicedStorage, UnreadableStorage, opened
 from tf2torch.readers.wire import in_memory
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})", re.DOTALL)

@@ -15,8 +15,7 @@ from tf2torch.writers.changes import Changes
 from tf2torch.writers.folder import Folder
 from tf2torch.writers.folder_changes import is_occupied
 from tf2torch.writers.progress_file import Begun
-from tf2torch.writers.shard_check import State, check, stored_in
-from tf2torch.writers.shards import Shard
+from tf2torch.writers.shards import Shard, State, check, stored_in
 from tf2torch.writers.staging import Staging
 
 

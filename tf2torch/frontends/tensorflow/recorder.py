@@ -9,7 +9,7 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
-from tf2torch.frontends.tensorflow.given_inputs import describe, fit_arrays, fit_shapes, read_inputs, read_shapes
+from tf2torch.frontends.tensorflow.inputs import describe, fit_arrays, fit_shapes, read_inputs, read_shapes
 from tf2torch.frontends.tensorflow.safety import check_ops
 from tf2torch.frontends.tensorflow.seeding import seeded_arrays, shapes_to_try
 from tf2torch.frontends.tensorflow.session import run

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tf2torch import engine
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import CheckError, Tf2TorchError
+from tf2torch.common.text import some
 from tf2torch.distributed.parts import PartReader
 from tf2torch.distributed.team import Team
-from tf2torch.frontends.torch import meta
-from tf2torch.frontends.torch.dtensors import is_sharded, local, local_part, with_local
+from tf2torch.frontends.torch.dtensors import is_sharded, local, local_part, meshes_of, with_local
 from tf2torch.frontends.torch.state import describe, state_of, to_torch
 from tf2torch.plan import Target, build
 
@@ -30,7 +30,7 @@ def fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None = 
     team, state, parameters = team or Team(), state_of(model), describe(model)
     _refuse_overlaps({key: local(tensor) for key, tensor in state.items() if not parameters[key].tied_to})
     if any(tensor.is_meta for tensor in state.values()):
-        meta.refuse_unfillable(model, state)
+        refuse_unfillable(model, state)
     reader, sharded = PartReader(), any(map(is_sharded, state.values()))
     parts: dict[str, Target] = {}
     for target in targets:
@@ -66,7 +66,7 @@ def fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None = 
         with torch.inference_mode(in_place[key].is_inference()):
             in_place[key].copy_(aside[key])
     if unborn := [key for key in ready if state[key].is_meta]:
-        meta.materialise(model, {id(state[key]): with_local(state[key], ready[key]) for key in unborn})
+        materialise(model, {id(state[key]): with_local(state[key], ready[key]) for key in unborn})
     if hooked:
         model.load_state_dict(model.state_dict() | {key: with_local(state[key], ready[key]) for key in ready})
 
@@ -74,7 +74,7 @@ def fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None = 
 def _room_aside(state: Mapping[str, torch.Tensor], for_all: bool, budget: int) -> dict[str, torch.Tensor]:
     import torch
 
-    aside, device = {}, meta.device_for_new(state)
+    aside, device = {}, device_for_new(state)
     for key, tensor in state.items():
         held = local(tensor).detach()
         if tensor.is_meta:
@@ -114,3 +114,56 @@ def _refuse_overlaps(state: dict[str, torch.Tensor]) -> None:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)).is_contiguous()
+
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def device_for_new(state: Mapping[str, torch.Tensor]) -> torch.device:
+    import torch
+
+    return torch.device(next((mesh.device_type for mesh in meshes_of(state.values())), "cpu"))
+
+
+def refuse_unfillable(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    import torch
+
+    filled = set(map(id, state.values()))
+    left = [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name, tensor in {**vars(module), **module._parameters, **module._buffers}.items()
+        if isinstance(tensor, torch.Tensor) and tensor.is_meta and tensor.grad_fn is None and id(tensor) not in filled
+    ]
+    if left:
+        raise Tf2TorchError(
+            f"No checkpoint can fill {some(left)}: on the meta device, but not in the model's state dict. "
+            "Compute each on a real device and assign it to its module, then load again."
+        )
+
+
+def materialise(model: torch.nn.Module, values: Mapping[int, torch.Tensor]) -> None:
+    """`values` go by the id of the tensor that they replace.
+
+    Unlike `to_empty`, this leaves each parameter the same object, with its ties, attributes and hooks, and spares
+    the buffers that have values already.
+    """
+    import torch
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta or id(tensor) not in values:
+            return tensor
+        if is_sharded(tensor) or not isinstance(tensor, torch.nn.Parameter):
+            return values[id(tensor)]  # torch swaps a DTensor in place itself
+        kind, new = type(tensor), torch.nn.Parameter(values[id(tensor)], tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, new)  # type: ignore[no-untyped-call]
+        tensor.__class__ = kind
+        return tensor
+
+    before: list[Any] = [(p, dict(vars(p)), {name: getattr(p, name) for name in _HOOKS}) for p in model.parameters()]
+    model._apply(convert)  # type: ignore[no-untyped-call]  # FSDP2 and the RNNs override it to update their references
+    for parameter, attributes, hooks in before:
+        vars(parameter).update(attributes | vars(parameter))
+        for name, registered in hooks.items():
+            if registered:
+                setattr(parameter, name, registered)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,6 @@ from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.extras import require
 from tf2torch.frontends.torch.dtensors import is_sharded, local
-from tf2torch.frontends.torch.wrappers import as_in_state, unwrapped_keys
 from tf2torch.mapping import Parameter
 from tf2torch.readers.storage import UnreadableStorage
 
@@ -91,3 +91,27 @@ def to_numpy(tensor: Any, dtype: DType) -> Array:
     tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     raw: Array = tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy()
     return raw.view(dtype.numpy).reshape(tuple(tensor.shape))
+
+
+_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # in modules' names, but not in the state dict
+
+
+def as_in_state(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _HIDDEN)
+
+
+def unwrapped_keys(model: torch.nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Each key as it was before DistributedDataParallel, DataParallel or torch.compile wrapped a module."""
+    from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+    added = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        inner = "module" if isinstance(module, DataParallel | DistributedDataParallel) else "_orig_mod"
+        if inner in module._modules:
+            added.add(as_in_state(f"{name}.{inner}".lstrip(".")))
+
+    def unwrapped(key: str) -> str:
+        parts = key.split(".")
+        return ".".join(part for end, part in enumerate(parts, 1) if ".".join(parts[:end]) not in added)
+
+    return {key: unwrapped(key) for key in keys} if added else {}

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint.layouts import mirrored_axes
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import count, some
 from tf2torch.frontends.tensorflow.session import gist
@@ -13,7 +16,6 @@ from tf2torch.importers.tensorflow.cudnn import link_converted
 from tf2torch.importers.tensorflow.keras_files import SUFFIXES, named_as
 from tf2torch.importers.tensorflow.program import Program, Variable
 from tf2torch.importers.tensorflow.runtime import tensorflow
-from tf2torch.importers.tensorflow.theano import convolve_as_theano
 
 STATE_NOTE = "The states of its stateful recurrent layers started as zeros."
 _MAX_ROOT_DEPTH = 3
@@ -160,3 +162,16 @@ def _weights_loaded(model: Any, checkpoint: Checkpoint) -> Iterator[None]:
     finally:
         for variable, value in zip(variables, snapshot, strict=True):
             variable.assign(value)
+
+
+def convolve_as_theano(program: Program, node: str, tensor: Tensor, layer: Any) -> None:
+    """Today's Keras loads Theano's kernels still mirrored, so it would compute something else."""
+    axes = mirrored_axes(tensor.layout)
+    if not axes or not hasattr(layer, "dilation_rate"):  # a locally connected layer is no convolution
+        return
+    program.variables[node] = Variable(tensor.shape, lambda: np.flip(tensor.read(), axes))
+    if getattr(layer, "padding", "") == "same" and max(getattr(layer, "strides", (1,))) > 1:
+        program.notes.append(
+            "The model was run by TensorFlow, which may pad a strided `same` convolution on one side only. Theano "
+            "padded both, as torch's `padding=kernel_size // 2` does, so compare with outputs that Theano gave."
+        )

@@ -7,21 +7,23 @@ nothing else explains as well; and each rule is run and compared with the port b
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.errors import MappingError
+from tf2torch.common.errors import CheckError, MappingError
 from tf2torch.common.text import count, group_paths, some
-from tf2torch.inference.like.confirming import writes_the_port
+from tf2torch.inference.like.fingerprints import Port, Source, load
 from tf2torch.inference.like.fit import Fit
 from tf2torch.inference.like.fitting import Fitter
-from tf2torch.inference.like.folding import fold_biases
 from tf2torch.inference.like.hints import Hints
-from tf2torch.inference.like.judging import Judge
-from tf2torch.inference.like.leads import find_leads, likeliest, same_values
+from tf2torch.inference.like.judging import Judge, fold_biases
 from tf2torch.inference.like.open_keys import OpenKeys
-from tf2torch.inference.like.sides import Port, Source
-from tf2torch.inference.proposal import Proposal, Question, RuleText
+from tf2torch.inference.like.retrieval import find_leads, likeliest, same_values
+from tf2torch.inference.proposal import Proposal, Question, RuleText, flat_document
+from tf2torch.mapping.resolver import Resolver
+from tf2torch.mapping.rules import RuleWalker
 
 __all__ = ["propose_like"]
 
@@ -134,3 +136,21 @@ class _Recovery:
             yield f"No rule takes {count(len(spare), 'weight')} of the source. Map or ignore them: {listed}."
             if self._has_ema and not port.telling <= settled.keys():
                 yield _TRY_EMA
+
+
+def writes_the_port(
+    rules: list[RuleText], keys: Collection[str], by_shape: Collection[str], source: Source, port: Port
+) -> bool:
+    """Whether the rules write just these keys, with the port's values. Those in `by_shape` may hold others."""
+    document = flat_document(rules)
+    outcome = RuleWalker(document, Resolver(source.checkpoint, {})).walk(document.rules)
+    if document.problems or outcome.problems or sorted(target.key for target in outcome.targets) != sorted(keys):
+        return False
+    try:
+        return all(
+            target.value.shape == port.tensors[target.key].shape
+            and (target.key in by_shape or np.array_equal(load(target.value), port.load(target.key)))
+            for target in outcome.targets
+        )
+    except CheckError:  # a cast that overflows
+        return False

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Tensor
+from tf2torch.inference.like.fingerprints import Ops
 from tf2torch.inference.like.readings import Reading
-from tf2torch.inference.like.values import Ops
 from tf2torch.inference.proposal import RuleText
 
 _PLAIN_COST = 8.0  # a recipe with a few ops reads better than a rule for each tensor; one that must be undone does not

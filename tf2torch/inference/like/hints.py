@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import nearest
-from tf2torch.inference.like.sides import Port, Source, module_of
+from tf2torch.inference.like.fingerprints import Port, Source, module_of
 
 _MAX_MODULES_OF_A_LAYER = 4  # attention's projections
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf2torch.common.text import some
+from tf2torch.inference.like.fingerprints import Port, Source, module_of
 from tf2torch.inference.like.fit import Fit
 from tf2torch.inference.like.judging import Judge
-from tf2torch.inference.like.leads import MAX_LEADS, Lead, same_values
-from tf2torch.inference.like.sides import Port, Source, module_of
+from tf2torch.inference.like.retrieval import MAX_LEADS, Lead, same_values
 from tf2torch.inference.proposal import Question, RuleText
 
 _MAX_LISTED = 16

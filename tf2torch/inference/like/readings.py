@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tf2torch.inference.like.sides import Place
+from tf2torch.inference.like.fingerprints import Place
 from tf2torch.inference.origins import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import MappingError
-from tf2torch.inference.flat import NAME, escaped, flat_document
-from tf2torch.inference.proposal import Proposal
+from tf2torch.inference.proposal import NAME, Proposal, escaped, flat_document
 from tf2torch.inference.writing.blocks import FOLDINGS, fold_rules
 from tf2torch.inference.writing.file_text import Body, file_text
 from tf2torch.inference.writing.globs import globs_for
 from tf2torch.inference.writing.inlining import as_body
-from tf2torch.inference.writing.meaning import meaning_of
 from tf2torch.inference.writing.probe import Probe
+from tf2torch.mapping.document import Document
 from tf2torch.mapping.loading import parse_mapping
 from tf2torch.mapping.patterns import escape_path
 from tf2torch.mapping.problems import report
+from tf2torch.mapping.resolver import Resolver
+from tf2torch.mapping.rules import RuleWalker
 
 __all__ = ["write_mapping"]
 
@@ -56,3 +58,25 @@ def _bodies(proposal: Proposal, checkpoint: Checkpoint, fold: bool) -> Iterator[
 def _ignores(patterns: list[str], checkpoint: Checkpoint) -> set[Tensor]:
     text = file_text(Proposal(), Body([]), patterns, [])
     return meaning_of(parse_mapping(text, NAME), checkpoint).ignored
+
+
+@dataclass
+class Meaning:
+    writes: dict[str, list[tuple[object, ...]]]  # for each key, everything that is written there
+    used: set[Tensor]
+    ignored: set[Tensor]
+    problems: int
+
+
+def meaning_of(document: Document, checkpoint: Checkpoint) -> Meaning:
+    resolver = Resolver(checkpoint, document.tables)
+    outcome = RuleWalker(document, resolver).walk(document.rules)
+    writes: dict[str, list[tuple[object, ...]]] = {}
+    used = set(outcome.attempted)
+    for overrides, targets in ((False, outcome.targets), (True, outcome.overrides)):
+        for target in targets:
+            write = (target.value, target.layer, target.supplied, target.remarks, overrides)
+            writes.setdefault(target.key, []).append(write)
+            used.update(target.value.sources())
+    ignored = {t for pattern in document.ignore for t in resolver.tensors(pattern) if t.role == "weight"}
+    return Meaning(writes, used, ignored, len(document.problems) + len(outcome.problems))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tf2torch.inference.flat import PATH_OPTION
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.proposal import PATH_OPTION, RuleText
 
 Route = tuple[str, ...]
 

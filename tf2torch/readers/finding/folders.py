@@ -7,7 +7,7 @@ from pathlib import Path
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import natural_key, some
 from tf2torch.readers.finding import formats
-from tf2torch.readers.finding.found import Found
+from tf2torch.readers.finding.formats import Found
 from tf2torch.readers.finding.runs import newest_of_each_run
 
 MAX_DEPTH = 4

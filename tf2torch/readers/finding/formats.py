@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError
 from tf2torch.readers import table
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import explain_impostor
 
 Family = Literal["checkpoint", "keras", "export", "torch", "archive", "manifest", "numpy", "architecture", "unknown"]
 SPLITS = "tensor_parallel.json"  # marks a folder with a file for each rank
@@ -147,3 +147,23 @@ _RECOGNISERS: tuple[Callable[[Path, bytes], Format | None], ...] = (
     _by_graph_nodes,
     _by_opcodes,
 )
+
+
+class Found(NamedTuple):
+    format: Format
+    path: Path
+    remark: str = ""  # why this one, if there was a choice
+
+    @property
+    def label(self) -> str:
+        has_prefix = self.format is BUNDLE and self.path.name != ".index"
+        return str(self.path).removesuffix(".index") if has_prefix else str(self.path)
+
+    def open(self) -> Checkpoint:
+        checkpoint = self.format.open(self.path)
+        if self.remark:
+            checkpoint.notes.insert(0, f"Opened {self.label}{self.remark}.")
+        return checkpoint
+
+    def because(self, remark: str) -> Found:
+        return self._replace(remark=self.remark + remark)

@@ -8,7 +8,7 @@ from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, nearest
 from tf2torch.readers.finding import folders, formats
 from tf2torch.readers.finding.folders import BUNDLE_FILE, SAVED_MODEL_FILES
-from tf2torch.readers.finding.found import Found
+from tf2torch.readers.finding.formats import Found
 from tf2torch.readers.finding.runs import newest_of_each_run, run_of
 
 _MAX_LISTED = 20

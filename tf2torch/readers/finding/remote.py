@@ -16,13 +16,11 @@ from tf2torch.checkpoint.view import MAX_PATH_DEPTH
 from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos, table
 from tf2torch.readers.finding import dumps, folders, formats
-from tf2torch.readers.finding.found import Found
+from tf2torch.readers.finding.formats import Found
 from tf2torch.readers.finding.locate import locate
-from tf2torch.readers.finding.runs import run_of
+from tf2torch.readers.finding.runs import base_name, read_state_file, run_of
 from tf2torch.readers.finding.staging import open_staged
-from tf2torch.readers.finding.state_file import base_name, read_state_file
-from tf2torch.readers.guards import inside
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import explain_impostor, inside
 from tf2torch.readers.manifests import shard_names
 from tf2torch.readers.urls import without_secrets
 

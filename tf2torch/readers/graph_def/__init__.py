@@ -4,9 +4,7 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.graph_def.constants import list_constants, notes_on
-from tf2torch.readers.graph_def.flow import Flow
-from tf2torch.readers.graph_def.names import link_names
+from tf2torch.readers.graph_def.constants import Flow, link_names, list_constants, notes_on
 from tf2torch.readers.graph_def.parsing import read_graphs
 from tf2torch.readers.graph_def.sniffing import looks_like_graph_def
 

@@ -19,8 +19,7 @@ from tf2torch.readers.graph_def.graph import (
     check_node_count,
 )
 from tf2torch.readers.graph_def.sniffing import binary_message, text_message
-from tf2torch.readers.guards import check_expansion
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import check_expansion, explain_impostor
 from tf2torch.readers.wire import DELIMITED, Span, in_memory, map_file
 
 _HEAD_SIZE = 1 << 20  # room for a long licence header

@@ -9,10 +9,9 @@ from tf2torch.common.errors import SourceError
 from tf2torch.common.text import some
 from tf2torch.readers.copies import mark_copy, same_bytes
 from tf2torch.readers.keras.config import LayerConfig, parse_config
-from tf2torch.readers.keras.early_optimizers import link_early_slots
 from tf2torch.readers.keras.faults import corrupt, parse_object
 from tf2torch.readers.keras.hdf5 import Contents
-from tf2torch.readers.keras.slots import link_named_slots, named_optimizer
+from tf2torch.readers.keras.slots import link_early_slots, link_named_slots, named_optimizer
 from tf2torch.readers.keras.theano import mark_kernels
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.readers.layer_names import add_wrapper_aliases, plain_names

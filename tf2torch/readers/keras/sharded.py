@@ -7,8 +7,7 @@ from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.guards import inside
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.guards import explain_impostor, inside
 from tf2torch.readers.keras.config import as_dict
 from tf2torch.readers.keras.faults import corrupt, parse_object, reading
 from tf2torch.readers.keras.hdf5 import Contents, scan_file

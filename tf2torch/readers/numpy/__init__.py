@@ -13,8 +13,8 @@ from tf2torch.common.text import some
 from tf2torch.readers.finding.dumps import DUMP_NAME, dumps_in
 from tf2torch.readers.finding.locate import several_models
 from tf2torch.readers.name_roles import assign_roles_by_name
+from tf2torch.readers.numpy.contents import alias_layer_lists
 from tf2torch.readers.numpy.dump import Dump, read_dump
-from tf2torch.readers.numpy.layer_lists import alias_layer_lists
 
 _RUNTIME_SCALE = (
     "StyleGAN and ProGAN scale their weights as they run (equalised learning rate). "

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import re
+import warnings
 import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,17 +17,41 @@ from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.guards import check_expansion
-from tf2torch.readers.impostors import explain_impostor
-from tf2torch.readers.numpy import npy
+from tf2torch.readers.guards import check_expansion, explain_impostor
 from tf2torch.readers.numpy.contents import Contents
 from tf2torch.readers.pickles import inert
-from tf2torch.readers.pickles.arrays import UNSUPPORTED, InRegion, StoredArray
+from tf2torch.readers.pickles.arrays import UNSUPPORTED, InRegion, StoredArray, element_type
 from tf2torch.readers.pickles.faults import Malformed, parsing
 from tf2torch.readers.pickles.walk import Route
 from tf2torch.readers.regions import Member, Region, WholeFile, Zip, reading
 from tf2torch.readers.storage import UnreadableStorage
 from tf2torch.readers.zips import open_zip
+
+MAGIC = b"\x93NUMPY"
+_MAX_HEADER = 1 << 16
+
+
+def read_header(file: IO[bytes]) -> StoredArray:
+    """The array whose values follow. Its `data` is yet to be set."""
+    lead = file.read(8)
+    if lead[:6] != MAGIC or lead[6:7] not in (b"\1", b"\2", b"\3"):
+        raise Malformed("an array does not start as versions 1 to 3 of the .npy format do")
+    size = int.from_bytes(file.read(2 if lead[6] == 1 else 4), "little")
+    text = file.read(min(size, _MAX_HEADER)).decode("latin-1")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about odd escapes
+            header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text).strip())  # Python 2 writes `(3L, 2L)`
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
+        header = None
+    match header:
+        case {"descr": str() | list() as code, "fortran_order": bool(fortran), "shape": tuple(shape)} if (
+            len(text) == size
+        ):
+            element = element_type(code if isinstance(code, str) else "structured")
+            return StoredArray.in_order(element, shape, None, fortran)
+    raise Malformed("an array's header cannot be decoded")
+
 
 _PADDING = b" \t\r\n\0"
 _TORCH_TENSOR = "it is a torch tensor in a plain pickle. Load it if you trust it, and save it with `torch.save`."
@@ -77,7 +104,7 @@ def _read_npz(holder: Zip) -> Dump:
 def _read_member(holder: Zip, member: zipfile.ZipInfo) -> Dump:
     region = Member(holder, member)
     with holder.open(member) as file:
-        array = npy.read_header(file)
+        array = read_header(file)
         array.data = InRegion(region, file.tell())
     if array.element.is_object or (array.element.itemsize and array.data.offset + array.nbytes != region.size):
         return _read_records(region)
@@ -107,9 +134,9 @@ def _is_at_end(file: IO[bytes], end: int) -> bool:
 
 def _read_record(region: Region, file: IO[bytes], end: int) -> Dump:
     path, start = region.place()
-    is_npy = file.read(1) == npy.MAGIC[:1]
+    is_npy = file.read(1) == MAGIC[:1]
     file.seek(-1, 1)
-    if not is_npy or (array := npy.read_header(file)).element.is_object:
+    if not is_npy or (array := read_header(file)).element.is_object:
         return _unpickled(*inert.load(file, end), path)
     array.data = InRegion(region, file.tell() - start)
     if file.tell() + array.nbytes > end:

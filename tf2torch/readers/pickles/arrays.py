@@ -14,13 +14,12 @@ from tf2torch.checkpoint import Storage
 from tf2torch.common import boxes
 from tf2torch.common.boxes import Box, Shape
 from tf2torch.common.dtypes import DTYPES, Array, DType
-from tf2torch.readers.decoding import DecodeOnceStorage
 from tf2torch.readers.guards import check_rank
 from tf2torch.readers.pickles.faults import Malformed
 from tf2torch.readers.pickles.inert import Call, Name
 from tf2torch.readers.pickles.opcodes import Span, decode
 from tf2torch.readers.regions import Region
-from tf2torch.readers.storage import RawStorage, UnreadableStorage, opened, read_exactly
+from tf2torch.readers.storage import DecodeOnceStorage, RawStorage, UnreadableStorage, opened, read_exactly
 
 UNSUPPORTED = DType("unsupported", "opaque", 0)
 _Raw = Callable[[Shape, DType], Storage]

@@ -8,16 +8,12 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count
-from tf2torch.readers.decoding import ConvertedStorage
-from tf2torch.readers.graph_def.constants import FOLD_ADVICE
-from tf2torch.readers.graph_def.names import link_names
-from tf2torch.readers.guards import inside
-from tf2torch.readers.impostors import explain_impostor
+from tf2torch.readers.graph_def.constants import FOLD_ADVICE, link_names
+from tf2torch.readers.guards import explain_impostor, inside
 from tf2torch.readers.manifests import check_json_size
 from tf2torch.readers.name_roles import assign_roles_by_name
-from tf2torch.readers.tfjs.manifest import read_group
-from tf2torch.readers.tfjs.schema import MalformedError, entries, entry
-from tf2torch.readers.tfjs.shards import ShardGroup
+from tf2torch.readers.storage import ConvertedStorage
+from tf2torch.readers.tfjs.manifest import MalformedError, ShardGroup, entries, entry, read_group
 from tf2torch.readers.tfjs.topology import assign_roles_by_topology
 
 

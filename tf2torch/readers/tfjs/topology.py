@@ -4,11 +4,9 @@ from typing import Any
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.text import some
-from tf2torch.readers.graph_def.flow import Flow
+from tf2torch.readers.graph_def.constants import Flow, recover_names, role_of_constant
 from tf2torch.readers.graph_def.graph import CALL_ATTRIBUTES, CONSTANT_OPS, Graph, GraphNode
-from tf2torch.readers.graph_def.names import recover_names
-from tf2torch.readers.graph_def.roles import role_of_constant
-from tf2torch.readers.tfjs.schema import MalformedError, entries, entry
+from tf2torch.readers.tfjs.manifest import MalformedError, entries, entry
 
 
 def assign_roles_by_topology(topology: dict[str, Any], tensors: list[Tensor]) -> None:

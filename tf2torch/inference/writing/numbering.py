@@ -1,17 +1,95 @@
-"""Fold a series of rules into one with captures, or into a few, or not at all."""
+"""Fold a series of numbered rules into one with captures, by a formula or by a lookup table."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from tf2torch.common.text import natural_key
-from tf2torch.inference.writing.formulas import formula
 from tf2torch.inference.writing.lines import NUMBERS, Block, Entry, Line, Route, named
 from tf2torch.inference.writing.probe import Probe
 from tf2torch.inference.writing.series import Row, Shape, grouped, series_of, varying
-from tf2torch.inference.writing.tables import shared_tables
+
+
+def formula(given: Sequence[str], wanted: Sequence[str]) -> str | None:
+    """Such as `2*i+1`, always in terms of `i`. The more it takes, the more values must bear it out."""
+    pairs = set(zip(given, wanted, strict=True))
+    if not all(x.isdigit() and y == str(int(y)) for x, y in pairs) or len(dict(pairs)) != len(pairs):
+        return None
+    points = sorted((int(x), int(y)) for x, y in pairs)
+    for text, values in _candidates(points):
+        if all(value == y for value, (_, y) in zip(values, points, strict=True)):
+            return text
+    return None
+
+
+def _candidates(points: list[tuple[int, int]]) -> Iterator[tuple[str, Iterator[int]]]:
+    xs, (x0, y0) = [x for x, _ in points], points[0]
+    yield f"i{_plus(y0 - x0)}", (x - x0 + y0 for x in xs)
+    if len(points) < 3:
+        return
+    slope = (points[1][1] - y0) // (points[1][0] - x0)
+    term, start = "i" if abs(slope) == 1 else f"{abs(slope)}*i", y0 - slope * x0
+    yield f"{term}{_plus(start)}" if slope > 0 else f"{start}-{term}", (slope * x + start for x in xs)
+    if len(points) < 4:
+        return
+    firsts = sorted({y: x for x, y in reversed(points)}.items())
+    if len(firsts) < 2:
+        return
+    (y1, x1), (y2, x2) = firsts[-2:]
+    if (step := (x2 - x1) // (y2 - y1)) > 1:
+        yield f"i//{step}{_plus(y0 - x0 // step)}", (x // step + y0 - x0 // step for x in xs)
+        yield f"(i{_plus(y2 * step - x2)})//{step}", ((x - x2) // step + y2 for x in xs)
+    low = firsts[0][0]
+    if 2 * (period := y2 - low + 1) <= len(points):
+        shift = (y0 - low - x0) % period
+        yield f"{f'(i+{shift})' if shift else 'i'}%{period}{_plus(low)}", ((x + shift) % period + low for x in xs)
+
+
+def _plus(number: int) -> str:
+    return f"{number:+}" if number else ""
+
+
+_SMALLEST = 4
+_USES_PER_ENTRY = 3  # below this, a table only moves the list elsewhere
+_MOST = 20
+
+
+@dataclass
+class _Table:
+    entries: dict[str, str]
+    wish: str
+    uses: int
+
+
+def shared_tables(series: dict[Shape, list[Row]], probe: Probe) -> list[str]:
+    needed = [table for shape, rows in series.items() if len(rows) >= _SMALLEST for table in _needed(shape, rows)]
+    kept: list[_Table] = []
+    for table in sorted(needed, key=lambda table: -len(table.entries)):
+        if larger := next((other for other in kept if table.entries.items() <= other.entries.items()), None):
+            larger.uses += table.uses
+        elif len(kept) < _MOST:
+            kept.append(table)
+    worthwhile = [table for table in kept if table.uses >= _USES_PER_ENTRY * len(table.entries)]
+    return [probe.table(table.entries, table.wish) for table in worthwhile]
+
+
+def _needed(shape: Shape, rows: list[Row]) -> list[_Table]:
+    tables, columns = [], varying(row.given for row in rows).values()
+    for slot, wanted in varying(row.wanted for row in rows).items():
+        if any(formula(given, wanted) for given in columns):
+            continue
+        words = re.findall(r"[A-Za-z][A-Za-z_]*", shape.text_around(slot)[0])
+        for given in columns:
+            pairs = set(zip(given, wanted, strict=True))
+            if len(pairs) == len(set(given)) == len(set(wanted)) >= _SMALLEST:
+                entries = dict(sorted(pairs, key=lambda pair: natural_key(pair[0])))
+                tables.append(_Table(entries, words[-1].strip("_") if words else "numbers", len(rows)))
+                break
+    return tables
+
 
 _LONGEST_CHOICE = 72
 _NO_COINCIDENCE = 6  # so many hand-picked layers must share an offset before it counts as a pattern

@@ -10,7 +10,7 @@ from math import prod
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.boxes import Shape
 from tf2torch.frontends.trace import Op
-from tf2torch.inference.parts import Destination, Origin
+from tf2torch.inference.layers import Destination, Origin
 from tf2torch.replay.flow import Flow
 
 _VALUES_NEARBY = 16

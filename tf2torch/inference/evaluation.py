@@ -15,9 +15,8 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.state import state_of
-from tf2torch.inference.flat import flat_document
-from tf2torch.inference.parts import Pairs
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.layers import Pairs
+from tf2torch.inference.proposal import RuleText, flat_document
 from tf2torch.mapping import make_plan
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.expr import Expr

@@ -1,17 +1,18 @@
-"""Turn pairs and doubts into a proposal: rules for what is certain, questions for the rest, and what differs."""
+"""Turn pairs and ambiguities into a proposal: rules for what is certain, and questions for the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import permutations
 
 from torch import nn
 
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
-from tf2torch.inference.links import Link, links_of
-from tf2torch.inference.parts import Destination, Layer, Origin, Pairs, Part
+from tf2torch.inference.layers import Destination, Layer, Link, Origin, Pairs, Part, links_of
 from tf2torch.inference.proposal import Proposal, Question, RuleText
+from tf2torch.inference.reshaping import reshapings
 
 _MAX_CANDIDATES = 4
 _LISTED = 8
@@ -144,3 +145,28 @@ def _names(layers: Sequence[Layer]) -> list[str]:
 
 def _described(part: Part) -> str:
     return f"{part.layer.name} {part.layer.shape}" + (f", after {part.before[-1].layer.name}" if part.before else "")
+
+
+_REASON = "It may hold the mean, the variance or the deviation of {}, and no recorded value shows which"
+
+
+def map_statistics(
+    origin: Origin, buffers: Sequence[Destination], is_right: Callable[[list[RuleText]], bool], proposal: Proposal
+) -> None:
+    """Their defaults would hide that the buffers were never filled, so they get a proven rule or a question."""
+    mean, variance = origin.loose["running_mean"], origin.loose["running_var"]
+    forms: list[tuple[str, list[dict[str, object]]]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
+
+    def rule(buffer: Destination, form: int) -> RuleText:
+        path, ops = forms[form]
+        ops = [*ops, *next(iter(reshapings(origin.shape, buffer.shape, may_permute=True)), [])]
+        return {"from": path, "to": buffer.members[0], **({"ops": ops} if ops else {})}
+
+    options = [[rule(a, 0), rule(b, form)] for a, b in permutations(buffers[:3], 2) for form in (1, 2)]
+    proven = next((rules for rules in options if len(buffers) == 2 and is_right(rules)), None)
+    if proven:
+        proposal.rules[:0] = proven
+        return
+    for buffer in buffers:
+        candidates = [rule(buffer, form) for form in range(len(forms))]
+        proposal.questions.append(Question(buffer.members[0], _REASON.format(origin.name), candidates))

@@ -11,10 +11,9 @@ import numpy as np
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.dtypes import Array, DType
+from tf2torch.inference.like.fingerprints import Port, Source, fingerprint, hashed, is_vector, load, slice_digests
 from tf2torch.inference.like.hints import Hints
 from tf2torch.inference.like.readings import joined_by_recipes
-from tf2torch.inference.like.sides import Port, Source
-from tf2torch.inference.like.values import fingerprint, hashed, is_vector, load, slice_digests
 from tf2torch.plan import build
 
 Lead = tuple[Tensor, ...]  # several are joined, in this order
