@@ -9,7 +9,7 @@ from tf2torch.frontends.trace import Trace
 def recorded(source, folder, **options):
     trace = Trace(tf2torch.record(source, folder / "run.trace", force=True, **options))
     known = set(trace.graph.inputs.values())
-    for op in trace.graph.ops:
+    for op in trace.ops:
         assert known.issuperset(op.inputs), f"{op.name} comes before its inputs"
         known.update(op.outputs)
     return trace
@@ -26,11 +26,11 @@ def assert_outputs(trace, *expected):
 
 def assert_all_linked(trace, source):
     with tf2torch.read(source) as checkpoint:
-        assert set(trace.graph.weights) == {path for path, t in checkpoint.tensors.items() if t.role == "weight"}
+        assert set(trace.weights) == {path for path, t in checkpoint.tensors.items() if t.role == "weight"}
 
 
 def ops_of(trace, *kinds):
-    return [op for op in trace.graph.ops if op.kind in kinds]
+    return [op for op in trace.ops if op.kind in kinds]
 
 
 def notes_of(trace):

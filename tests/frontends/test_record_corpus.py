@@ -24,12 +24,12 @@ def test_bert_computes_what_tensorflow_loads(shared, tmp_path):
     assert list(trace.graph.inputs) == ["input_word_ids", "input_mask", "input_type_ids"]
     model = tf.saved_model.load(str(source))
     assert_outputs(trace, *model(inputs_of(trace), False, None))
-    assert len(trace.graph.weights) == len(model.trainable_variables)
+    assert len(trace.weights) == len(model.trainable_variables)
 
 
 def test_centernet_from_its_archive(shared, tmp_path):
     trace = recorded(shared / "centernet/garden_saved_model.tar.gz", tmp_path)
-    assert len(trace.graph.weights) == 824
+    assert len(trace.weights) == 824
     assert len(ops_of(trace, "Conv2D")) == 172
 
 

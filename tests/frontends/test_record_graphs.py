@@ -36,7 +36,7 @@ def test_a_saved_model_without_signatures(rng, tmp_path):
     tf.saved_model.save(module, str(tmp_path / "m"), signatures={})
     trace = recorded(tmp_path / "m", tmp_path)
     assert_outputs(trace, module(inputs_of(trace)[0]))
-    assert [(op.kind, len(op.inputs), op.weights) for op in trace.graph.ops] == [
+    assert [(op.kind, len(op.inputs), op.weights) for op in trace.ops] == [
         ("ResourceGather", 1, ["words"]),
         ("StridedSlice", 0, ["positions"]),
         ("AddV2", 2, []),
@@ -49,7 +49,7 @@ def test_a_live_module_and_a_checkpoint_with_two_of_them(rng, tmp_path):
     source = save_objects(tmp_path / "c", student=student, teacher=teacher)
     trace = recorded(source, tmp_path, tf_model=teacher, inputs={"ids": ids})
     assert_outputs(trace, teacher(ids))
-    assert all(path.startswith("teacher/") for path in trace.graph.weights)
+    assert all(path.startswith("teacher/") for path in trace.weights)
     with pytest.raises(Tf2TorchError, match=r"several objects.*student, teacher"):
         recorded(source, tmp_path, tf_model=Embedder(rng), inputs=ids)
 
@@ -81,7 +81,7 @@ def test_a_training_graph(rng, tmp_path):
     assert_all_linked(trace, source)
     assert [op.weights for op in ops_of(trace, "While", "Sub")] == [["step"], ["moving_mean"]]
     assert [op.kind for op in ops_of(trace, "Elu", "Relu", "Mean", "Switch", "Merge", "Identity", "Tanh")] == ["Elu"]
-    assert list(recorded(source, tmp_path, outputs=["matmul:0"]).graph.weights) == ["kernel"]
+    assert list(recorded(source, tmp_path, outputs=["matmul:0"]).weights) == ["kernel"]
     with pytest.raises(Tf2TorchError, match=r"no tensor logit\. Nearest: logits"):
         recorded(source, tmp_path, outputs="logit")
 
@@ -93,7 +93,7 @@ def test_a_frozen_graph_with_training_baked_in(rng, tmp_path):
         tf.nn.dropout(y, 0.5)
     (tmp_path / "m.pb").write_bytes(graph.as_graph_def().SerializeToString())
     trace = recorded(tmp_path / "m.pb", tmp_path)
-    assert trace.graph.ops[0].weights == ["gamma", "beta"]
+    assert trace.ops[0].weights == ["gamma", "beta"]
     assert "training mode" in notes_of(trace) and "random numbers" in notes_of(trace)
     graph_def = graph.as_graph_def()
     next(node for node in graph_def.node if node.op.startswith("FusedBatchNorm")).op = "MyNorm"

@@ -47,11 +47,11 @@ def test_a_saved_model_is_recorded_without_its_code(keras, rng, tmp_path, name):
     with tf2torch.read(source) as checkpoint:
         assert conv.weights == [checkpoint.find("conv/kernel").path]
         gamma = checkpoint.find("bn/gamma").path
-    norm = next(op for op in trace.graph.ops if gamma in op.weights)
+    norm = next(op for op in trace.ops if gamma in op.weights)
     assert (norm.settings.get("epsilon") or norm.constants[0][0]) == pytest.approx(0.002)
     assert len(norm.outputs) == 1
     if name != "export":
-        assert trace.graph.weights[gamma].settings == {"momentum": 0.9, "epsilon": 0.002}
+        assert trace.weights[gamma].settings == {"momentum": 0.9, "epsilon": 0.002}
 
 
 def test_ids_masks_and_recurrent_layers(keras, rng, tmp_path):
@@ -79,7 +79,7 @@ def test_a_stateful_layer_starts_from_zeros_and_keeps_its_state(keras, rng, tmp_
     state = layer.states[0].numpy()
     trace = recorded(save_objects(tmp_path / "c", model=model), tmp_path, tf_model=model, inputs=data)
     assert_outputs(trace, first)
-    assert len(trace.graph.weights) == 3
+    assert len(trace.weights) == 3
     np.testing.assert_array_equal(layer.states[0].numpy(), state)
 
 
@@ -111,7 +111,7 @@ def test_equal_tensors_go_to_their_own_layers(keras, tmp_path):
     ]
     keras.Sequential([keras.Input((3,)), *layers]).save(str(tmp_path / "m.keras"))
     trace = recorded(tmp_path / "m.keras", tmp_path)
-    used = list(dict.fromkeys(path for op in trace.graph.ops for path in op.weights))
+    used = list(dict.fromkeys(path for op in trace.ops for path in op.weights))
     names = ["b/kernel", "b/bias", "n/moving_variance", "n/gamma", "n/beta", "n/moving_mean", "a/kernel", "a/bias"]
     with tf2torch.read(tmp_path / "m.keras") as checkpoint:
         assert used == [checkpoint.find(name).path for name in names]

@@ -38,9 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
     graph = trace.graph
     for note in graph.notes:
         warn(note)
-    if unused := [name for name in weights if name not in graph.weights]:
+    if unused := [name for name in weights if name not in trace.weights]:
         warn(f"The run did not use {count(len(unused), 'weight')}: {some(unused)}.")
-    summary = f"Recorded {count(len(graph.ops), 'op')} and {count(len(graph.weights), 'weight')}"
+    summary = f"Recorded {count(len(trace.ops), 'op')} and {count(len(trace.weights), 'weight')}"
     print(printable(f"{summary} in {path} ({size_text(path.stat().st_size)})."))
     for side, values in (("Inputs", graph.inputs), ("Outputs", graph.outputs)):
         print(printable(f"{side}: {some((f'{name} {trace.shapes[value]}' for name, value in values.items()), 8)}"))

@@ -1,6 +1,7 @@
-"""A recorded run: the ops that touched the data, the weights that each took, and every value.
+"""A recorded run: the op graph, and every value on its data path.
 
 On disk it is an uncompressed zip of `trace.json` and one `.npy` for each value. It holds no pickle.
+Version 1 held only the data path, with no graph behind it.
 """
 
 from __future__ import annotations
@@ -18,31 +19,23 @@ from fastcrc.crc32 import iso_hdlc as crc32
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
-from tf2torch.common.dtypes import DTYPES, Array
+from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.graph import Graph, serialization
+from tf2torch.graph.dataflow import Dataflow, DataOp
 from tf2torch.readers.guards import explain_impostor
 from tf2torch.readers.manifests import MAX_JSON_SIZE, parse_json
-from tf2torch.readers.storage import RawStorage
+from tf2torch.readers.storage import RawStorage, UnreadableStorage, computed
 from tf2torch.readers.zips import ZIP_FAULTS, data_offset, open_zip
 
-VERSION = 1
+VERSION = 2
 _INDEX = "trace.json"
 _PIECE = 1 << 22
+_INLINE = 256  # numbers; a larger constant gets a file of its own
 
 
 class NothingToRun(Tf2TorchError):
     """The source holds weights, but no model that TensorFlow could run."""
-
-
-@dataclass(eq=False)
-class Op:
-    name: str
-    kind: str  # TensorFlow's name for it, such as Conv2D
-    inputs: list[str]  # values; those that are no arrays, such as tensor lists, are named but not stored
-    outputs: list[str]
-    weights: list[str] = field(default_factory=list)  # paths that reach it without passing through another Op
-    settings: dict[str, Any] = field(default_factory=dict)  # padding, strides, epsilon, alpha and the like
-    constants: list[list[float]] = field(default_factory=list)  # small ones that reach it in the same way
 
 
 @dataclass
@@ -50,16 +43,6 @@ class Weight:
     fingerprint: str
     name: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # of its Keras layer: momentum, epsilon
-
-
-@dataclass
-class Graph:
-    source: str
-    inputs: dict[str, str]  # the model's names, in its order, to values
-    outputs: dict[str, str]
-    ops: list[Op]  # each after its inputs
-    weights: dict[str, Weight]
-    notes: list[str] = field(default_factory=list)  # warnings for the report
 
 
 def fingerprint(tensor: Tensor) -> str:
@@ -97,13 +80,28 @@ class TraceWriter:
         described = {"shape": values.shape, "dtype": values.dtype.name, "computed_in": computed_in}
         self._values[name] = {"file": member, **described}
 
-    def finish(self, graph: Graph) -> None:
-        self._archive.writestr(_INDEX, json.dumps({"version": VERSION, **asdict(graph), "values": self._values}))
+    def finish(self, source: str, graph: Graph, weights: dict[str, Weight]) -> None:
+        described: dict[str, Any] = {"graph": serialization.to_json(graph, self._constant), "notes": graph.notes}
+        described |= {"weights": {path: asdict(weight) for path, weight in weights.items()}, "values": self._values}
+        self._archive.writestr(_INDEX, json.dumps({"version": VERSION, "source": source, **described}))
+
+    def _constant(self, tensor: Tensor) -> list[Any] | str:
+        """Its values, or the name under which they are stored."""
+        values = tensor.read()
+        if tensor.dtype.kind == "string":
+            return [text.decode("latin-1") for text in values.flat]
+        if tensor.size <= _INLINE and values.dtype.kind in "fiub":
+            return list(values.reshape(-1).tolist())
+        self.add(name := f"constant {len(self._values)}", values)
+        return name
 
 
 class Trace:
+    """`graph` is the op graph, and `ops` its data path, each op after its inputs."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._checked: set[str] = set()
         if not path.is_file():
             raise SourceError(f"The trace {path} does not exist. Make one with `tf2torch record`.")
         try:
@@ -112,19 +110,30 @@ class Trace:
                 if self._members[_INDEX].file_size > MAX_JSON_SIZE:
                     raise ValueError
                 document = parse_json(archive.read(_INDEX), path)
-            if document["version"] != VERSION:
+            if document["version"] not in (1, VERSION):
                 raise _NewerVersion(f"{path} is a trace of version {document['version']}. Upgrade tf2torch to read it.")
             self._values = document["values"]
             self.shapes: dict[str, boxes.Shape] = {n: tuple(map(int, v["shape"])) for n, v in self._values.items()}
             self.dtypes = {name: DTYPES[value["computed_in"]] for name, value in self._values.items()}
-            self.graph = _graph(document)
+            self.source = str(document["source"])
+            self.weights = {
+                path: Weight(str(weight["fingerprint"]), str(weight["name"]), dict(weight["settings"]))
+                for path, weight in document["weights"].items()
+            }
+            if document["version"] == 1:
+                self.graph, self.ops = _version_1(document)
+            else:
+                self.graph = serialization.from_json(document["graph"], self._constant)
+                self.ops = Dataflow(self.graph).ops
+            self.graph.notes = list(map(str, document["notes"]))
+            if not self.weights.keys() >= {path for op in self.ops for path in op.weights}:
+                raise ValueError
             if not self.shapes.keys() >= {*self.graph.inputs.values(), *self.graph.outputs.values()}:
                 raise ValueError
         except _NewerVersion:
             raise
-        except (SourceError, *ZIP_FAULTS, LookupError, TypeError, AttributeError):
+        except (SourceError, *ZIP_FAULTS, LookupError, TypeError, AttributeError, OverflowError):
             raise SourceError(explain_impostor(path) or self._damaged()) from None
-        self._checked: set[str] = set()
 
     def read(self, name: str) -> Array:
         """A value, checksummed the first time."""
@@ -141,6 +150,17 @@ class Trace:
         self._checked.add(name)
         return data[size - prod(shape) * dtype.itemsize :].view(dtype.numpy).reshape(shape)
 
+    def _constant(self, path: str, shape: boxes.Shape, dtype: DType, stored: Any) -> Tensor:
+        def values() -> Array:
+            if isinstance(stored, str):
+                return self.read(stored)
+            items = [text.encode("latin-1") for text in stored] if dtype.kind == "string" else stored
+            return np.array(items, dtype.numpy).reshape(shape)
+
+        if stored is None:
+            return Tensor(path, shape, dtype, UnreadableStorage("a trace names its weights, and does not hold them."))
+        return computed(path, shape, dtype, values)
+
     def _damaged(self) -> str:
         return f"{self.path} is not a trace, or it is cut off or corrupt. Make one with `tf2torch record`."
 
@@ -149,12 +169,12 @@ class _NewerVersion(SourceError):
     """The file is sound, but newer than this program."""
 
 
-def _graph(document: dict[str, Any]) -> Graph:
+def _version_1(document: dict[str, Any]) -> tuple[Graph, list[DataOp]]:
     def texts(values: Any) -> list[str]:
         return [str(value) for value in values]
 
     ops = [
-        Op(
+        DataOp(
             str(op["name"]),
             str(op["kind"]),
             texts(op["inputs"]),
@@ -165,11 +185,5 @@ def _graph(document: dict[str, Any]) -> Graph:
         )
         for op in document["ops"]
     ]
-    weights = {
-        path: Weight(str(weight["fingerprint"]), str(weight["name"]), dict(weight["settings"]))
-        for path, weight in document["weights"].items()
-    }
-    if not weights.keys() >= {path for op in ops for path in op.weights}:
-        raise ValueError
     inputs, outputs = ({name: str(value) for name, value in document[side].items()} for side in ("inputs", "outputs"))
-    return Graph(str(document["source"]), inputs, outputs, ops, weights, texts(document["notes"]))
+    return Graph(inputs=inputs, outputs=outputs), ops

@@ -9,7 +9,7 @@ from math import prod
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.boxes import Shape
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.inference.layers import Destination, Origin
 from tf2torch.replay.flow import Flow
 
@@ -92,7 +92,7 @@ class RecordedClues(Clues):
             )
         return list(islice(flow.upstream([value for op in users for value in op.inputs]), _VALUES_NEARBY))
 
-    def _ops_near(self, origin: Origin, is_after: bool) -> list[Op]:
+    def _ops_near(self, origin: Origin, is_after: bool) -> list[DataOp]:
         flow, values = self._flow, self._values_near(origin, is_after)
         if is_after:
             return [op for value in values for op in flow.consumers.get(value, [])]

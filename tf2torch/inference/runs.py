@@ -31,7 +31,7 @@ def tensorflow_run(flow: Flow) -> Run:
     graph = flow.trace.graph
     events = [
         Event(op.inputs, op.outputs, sorted(flow.weights[op]), bool(_TF_MULTIPLIES.search(op.kind)))
-        for op in graph.ops
+        for op in flow.trace.ops
         if op.kind not in _TF_READS_SHAPE
     ]
     return Run(events, graph.outputs)

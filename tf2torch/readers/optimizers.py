@@ -10,7 +10,8 @@ from pathlib import Path
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.graph_def.graph import GraphNode, sources
+from tf2torch.graph import Node, node_name
+from tf2torch.graph.op_table import CARRIES
 from tf2torch.readers.graph_def.parsing import read_graphs
 from tf2torch.readers.wire import map_file
 
@@ -49,7 +50,6 @@ _IN_ORDER_OF_CREATION = {
     ("RMSprop", 2): ("rms", "momentum"),
     ("RMSprop", 3): ("rms", "mg", "momentum"),
 }
-_PASSES_ON = ("Identity", "ReadVariableOp", "Cast", "Enter", "RefEnter", "Switch", "RefSwitch")
 _MAX_HOPS = 16
 
 
@@ -93,23 +93,22 @@ def _by_graph(checkpoint: Checkpoint, slots: dict[str, Tensor]) -> list[StoredOp
     nodes = _nodes(checkpoint.files)
     found: dict[object, StoredOptimizer] = {}
     for node in nodes.values():
-        if not (update := _UPDATES.get(node.op.removeprefix("Resource"))):
+        if not (update := _UPDATES.get(node.kind.removeprefix("Resource"))):
             continue
         kind, slot_names, scalar_names = update[0], update[1].split(), update[2].split()
-        inputs = dict(enumerate(_origin(name, nodes) for name in sources(node)[1:]))
+        inputs = dict(enumerate(_origin(node_name(tensor), nodes) for tensor in node.inputs[1:]))
         held = [slots.get(inputs.get(at, "")) for at in range(len(slot_names))]
         if not all(held):
             continue
         scalars = {name: inputs.get(at, "") for at, name in enumerate(scalar_names, len(held)) if name != "_"}
         key = (kind, *slot_names, *scalars.values())
         if key not in found:
-            scope = node.name.partition("/update_")[0]
-            found[key] = stored = StoredOptimizer(scope, "TF1", kind, config={"nesterov": node.uses_nesterov})
-            if kind == "Adam" and node.uses_nesterov:
+            scope, nesterov = node.name.partition("/update_")[0], node.attrs.get("use_nesterov") is True
+            found[key] = stored = StoredOptimizer(scope, "TF1", kind, config={"nesterov": nesterov})
+            if kind == "Adam" and nesterov:
                 stored.kind = "Nadam"
             for name, origin in scalars.items():
-                value = nodes[origin].value if origin in nodes else None
-                tensor = Tensor(origin, value.shape, value.dtype, value.storage) if value else None
+                tensor = nodes[origin].value if origin in nodes else None
                 if (tensor := tensor or checkpoint.tensors.get(origin)) and not tensor.shape:
                     stored.scalars[name] = tensor
         for name, tensor in zip(slot_names, filter(None, held), strict=True):
@@ -118,21 +117,21 @@ def _by_graph(checkpoint: Checkpoint, slots: dict[str, Tensor]) -> list[StoredOp
     return list(found.values())
 
 
-def _nodes(files: list[Path]) -> dict[str, GraphNode]:
+def _nodes(files: list[Path]) -> dict[str, Node]:
     for file in files:
         if (file.suffix == ".meta" or file.stem == "saved_model") and file.is_file():
             try:
                 graphs = read_graphs(file, "MetaGraphDef" if file.suffix == ".meta" else "SavedModel")
             except SourceError:
                 continue  # the graph only adds settings, and those that are missing get reported
-            return {node.name: node for graph in graphs for node in graph.nodes if not node.function}
+            return {name: node for graph in graphs for name, node in graph.nodes.items()}
     return {}
 
 
-def _origin(name: str, nodes: Mapping[str, GraphNode]) -> str:
+def _origin(name: str, nodes: Mapping[str, Node]) -> str:
     for _ in range(_MAX_HOPS):
-        if name in nodes and nodes[name].op in _PASSES_ON and (inputs := sources(nodes[name])):
-            name = inputs[0]
+        if name in nodes and nodes[name].kind in CARRIES and nodes[name].inputs:
+            name = node_name(nodes[name].inputs[0])
     return name
 
 

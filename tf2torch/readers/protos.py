@@ -13,7 +13,7 @@ from tf2torch.common.errors import SourceError
 # "name number type", with * for a repeated field. Text is `bytes`, since files need not hold UTF-8.
 _MESSAGES = {
     "Dim": "size 1 int64",
-    "Shape": "dim 2 *Dim",
+    "Shape": "dim 2 *Dim, unknown_rank 3 bool",
     "Extent": "start 1 int64, length 2 int64",
     "Slice": "extent 1 *Extent",
     "BundleHeader": "num_shards 1 int32, endianness 2 int32",
@@ -32,15 +32,20 @@ _MESSAGES = {
     "double_val 6 *double, int_val 7 *int32, string_val 8 *bytes, scomplex_val 9 *float, int64_val 10 *int64, "
     "bool_val 11 *bool, dcomplex_val 12 *double, half_val 13 *int32, uint32_val 16 *uint32, "
     "uint64_val 17 *uint64, float8_val 18 bytes",
-    "FunctionName": "name 1 bytes",
-    "AttrValue": "b 5 bool, tensor 8 TensorProto, func 10 FunctionName",
+    "Callee": "name 1 bytes, attr 2 *Attr",
+    "ListValue": "s 2 *bytes, i 3 *int64, f 4 *float, b 5 *bool, type 6 *DataType, shape 7 *Shape, "
+    "tensor 8 *TensorProto, func 9 *Callee",
+    "AttrValue": "list 1 ListValue, s 2 bytes, i 3 int64, f 4 float, b 5 bool, type 6 DataType, shape 7 Shape, "
+    "tensor 8 TensorProto, func 10 Callee",
     "Attr": "key 1 bytes, value 2 AttrValue",
     "NodeDef": "name 1 bytes, op 2 bytes, input 3 *bytes, attr 5 *Attr",
-    "Argument": "name 1 bytes",
-    "Signature": "name 1 bytes, input_arg 2 *Argument",
-    "FunctionDef": "signature 1 Signature, node_def 3 *NodeDef",
+    "Argument": "name 1 bytes, type 3 DataType",
+    "Signature": "name 1 bytes, input_arg 2 *Argument, output_arg 3 *Argument, is_stateful 17 bool",
+    "Pair": "key 1 bytes, value 2 bytes",
+    "FunctionDef": "signature 1 Signature, node_def 3 *NodeDef, ret 4 *Pair, control_ret 6 *Pair",
+    "Versions": "producer 1 int32",
     "Library": "function 1 *FunctionDef",
-    "GraphDef": "node 1 *NodeDef, library 2 Library",
+    "GraphDef": "node 1 *NodeDef, library 2 Library, versions 4 Versions",
     "MetaGraphDef": "graph_def 2 GraphDef",
     "SavedModel": "meta_graphs 2 *MetaGraphDef",
 }
@@ -53,6 +58,7 @@ _DTYPES = dict(
         start=1,
     )
 )
+_CODES = {name: code for code, name in _DTYPES.items()}
 _TEXT_SPELLINGS = {"float32": "float", "float64": "double", "float16": "half"}
 _REFERENCE_TYPES = 100
 MAX_RANK = 32
@@ -64,7 +70,9 @@ def _pool() -> Any:
     kinds = descriptor_pb2.FieldDescriptorProto
     data_type = file.enum_type.add(name="DataType")
     for code, name in {0: "invalid", **_DTYPES}.items():
-        data_type.value.add(name=f"DT_{_TEXT_SPELLINGS.get(name, name).upper()}", number=code)
+        spelled = f"DT_{_TEXT_SPELLINGS.get(name, name).upper()}"
+        data_type.value.add(name=spelled, number=code)
+        data_type.value.add(name=f"{spelled}_REF", number=code + _REFERENCE_TYPES)
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for declaration in fields.split(", "):
@@ -104,6 +112,14 @@ def text(data: bytes) -> str:
 def dtype_of(number: int) -> DType:
     name = _DTYPES.get(number) or _DTYPES.get(number - _REFERENCE_TYPES)
     return DTYPES[name] if name else DType(f"unknown_{number}", "opaque", 0)
+
+
+def code_of(dtype: DType) -> int:
+    return _CODES.get(dtype.name, 0)
+
+
+def partial_shape(message: Any) -> tuple[int | None, ...] | None:
+    return None if message.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in message.dim)
 
 
 def shape_of(message: Any) -> Shape:

@@ -8,10 +8,17 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, size_text, some
 from tf2torch.readers.bundle import open_bundle
-from tf2torch.readers.graph_def.constants import FROZEN_READ, Flow, feeds_a_layer, link_names, list_constants, notes_on
-from tf2torch.readers.graph_def.graph import Graph
-from tf2torch.readers.graph_def.parsing import read_graphs
-from tf2torch.readers.tensor_proto import describe
+from tf2torch.readers.graph_def.constants import (
+    FROZEN_READ,
+    Flow,
+    feeds_a_layer,
+    link_names,
+    list_constants,
+    notes_on,
+    variables_among,
+)
+from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
+from tf2torch.readers.tensor_proto import StoredValue, describe
 from tf2torch.readers.wire import Span, map_file, varint
 
 _KIND = "SavedModel"
@@ -45,8 +52,8 @@ def open_saved_model(folder: Path) -> Checkpoint:
 
 def _open_without_variables(folder: Path, graph_file: Path, index: Path) -> Checkpoint:
     graphs = read_graphs(graph_file, _KIND)
-    variables = [name for graph in graphs for name in graph.variables()]
-    if variables or any(index.parent.glob("variables.data-*")):
+    nodes = [node for graph in graphs for node in all_nodes(graph)]
+    if variables_among(nodes) or any(index.parent.glob("variables.data-*")):
         raise SourceError(
             f"{index} is missing, and the values of the model's variables are not in {graph_file.name}. "
             "Copy the whole SavedModel folder, with variables/."
@@ -54,7 +61,7 @@ def _open_without_variables(folder: Path, graph_file: Path, index: Path) -> Chec
     tensors = []
     for number, graph in enumerate(graphs):
         tensors += [_in_graph(tensor, number) for tensor in list_constants(graph, Flow(graph)).values()]
-    notes = notes_on(Graph([node for graph in graphs for node in graph.nodes]), tensors)
+    notes = notes_on(nodes, tensors)
     if len(graphs) > 1:
         notes.append(f"It has {len(graphs)} graphs. The constants of all but the first are under meta_graph_N/.")
     return link_names(Checkpoint(folder, _KIND, tensors, notes=notes))
@@ -96,7 +103,7 @@ def _add_frozen_weights(checkpoint: Checkpoint, graph_file: Path) -> None:
         flow = Flow(graph)
         for node, tensor in list_constants(graph, flow).items():
             was_variable = FROZEN_READ.search(node.name) is not None
-            is_filler = has_weights and not was_variable and node.value and node.value.uniform
+            is_filler = has_weights and not was_variable and isinstance(node.value, StoredValue) and node.value.uniform
             if tensor.role != "weight" or is_filler:
                 continue
             # Beside real variables, a constant that no layer's op takes is more likely a mask or a table.

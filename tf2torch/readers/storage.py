@@ -13,7 +13,7 @@ from math import prod
 from pathlib import Path
 from threading import Lock
 
-from tf2torch.checkpoint import Storage
+from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.common import boxes
 from tf2torch.common.boxes import Box, Shape
 from tf2torch.common.dtypes import Array, DType
@@ -206,3 +206,8 @@ class ConvertedStorage:
 
     def verify(self) -> None:
         self.stored.verify()
+
+
+def computed(path: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Tensor:
+    """A lazy tensor whose values lie in no file."""
+    return Tensor(path, shape, dtype, DecodeOnceStorage(compute))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from tf2torch.checkpoint import Storage
+from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import Array, DType, plain
 from tf2torch.common.errors import SourceError
@@ -25,11 +25,8 @@ _PACKED_AS_RAW = frozenset({_CONTENT, 5, 6, 9, 12, _FLOAT8})
 _OBJECT_SIZE = 8
 
 
-@dataclass(slots=True)
-class StoredValue:
-    shape: Shape
-    dtype: DType
-    storage: Storage
+@dataclass(eq=False, slots=True)
+class StoredValue(Tensor):
     uniform: bool = False  # one value, or none, that stands for all elements
 
 
@@ -51,7 +48,7 @@ def describe(proto: Span) -> StoredValue:
     shape, dtype = protos.shape_of(protos.parse("Shape", shape_field)), protos.dtype_of(code)
     # Half-precision values are listed as varints of up to three bytes.
     uniform = value_bytes <= dtype.itemsize + (dtype.itemsize == 2)
-    return StoredValue(shape, dtype, _storage(proto, shape, dtype), uniform)
+    return StoredValue("", shape, dtype, _storage(proto, shape, dtype), uniform=uniform)
 
 
 def _storage(proto: Span, shape: Shape, dtype: DType) -> Storage:

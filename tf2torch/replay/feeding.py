@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.common.errors import Tf2TorchError
+from tf2torch.graph.dataflow import SMALL_CONSTANT
 from tf2torch.replay.patched_run import Feed, ForcedRun, Subject
 from tf2torch.replay.units import pick
 
@@ -83,7 +84,9 @@ def _forms(subject: Subject, name: str, ignored: Collection[Stored]) -> Iterator
     first = [unit for unit in subject.units if any(use.spans[0].ops[0] in takers for use in unit.uses)]
     forms = [(flow.value(name), "")]
     # A mapping that ignores the weights of in-model preprocessing says that the torch model starts after it.
-    baked = [tensor.read().reshape(-1).tolist() for tensor in ignored if 1 < tensor.size <= 16]  # as tf-keras does
+    baked = [
+        tensor.read().reshape(-1).tolist() for tensor in ignored if 1 < tensor.size <= SMALL_CONSTANT
+    ]  # as tf-keras does
     ops = (flow.producer[value] for value in reached if value in flow.producer)
     uses = [op.outputs[0] for op in ops if op.weights or any(constant in baked for constant in op.constants)]
     later = set(flow.downstream(uses, through={tensor.path for tensor in ignored}))

@@ -12,7 +12,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from tf2torch.frontends.trace import Op, Trace
+from tf2torch.frontends.trace import Trace
+from tf2torch.graph.dataflow import DataOp
 
 _CANDIDATES = 24
 _MAX_SPANS = 256
@@ -22,7 +23,7 @@ _MAX_SPANS = 256
 class Span:
     """One use of a layer. TensorFlow has no layers here, only ops, so its exact bounds are settled by values."""
 
-    ops: list[Op] = field(default_factory=list)  # from the first that takes one of its weights
+    ops: list[DataOp] = field(default_factory=list)  # from the first that takes one of its weights
     inputs: list[str] = field(default_factory=list)  # values, nearest first
     outputs: list[str] = field(default_factory=list)
 
@@ -31,12 +32,12 @@ class Flow:
     def __init__(self, trace: Trace, paths: Mapping[str, str], device: torch.device) -> None:
         """`paths` translates the trace's weights to the source's."""
         self.trace, self.shapes, self.paths = trace, trace.shapes, paths
-        self.weights = {op: frozenset(paths[weight] for weight in op.weights) for op in trace.graph.ops}
-        self.position = {op: number for number, op in enumerate(trace.graph.ops)}
-        self.producer = {value: op for op in trace.graph.ops for value in op.outputs}
-        self.consumers: dict[str, list[Op]] = {}
-        self.users: dict[str, list[Op]] = {}
-        for op in trace.graph.ops:
+        self.weights = {op: frozenset(paths[weight] for weight in op.weights) for op in trace.ops}
+        self.position = {op: number for number, op in enumerate(trace.ops)}
+        self.producer = {value: op for op in trace.ops for value in op.outputs}
+        self.consumers: dict[str, list[DataOp]] = {}
+        self.users: dict[str, list[DataOp]] = {}
+        for op in trace.ops:
             for value in dict.fromkeys(op.inputs):
                 self.consumers.setdefault(value, []).append(op)
             for path in self.weights[op]:
@@ -52,8 +53,8 @@ class Flow:
         """A span ends where its value first depends on all of the weights. A shared layer has several."""
         wanted = frozenset(path for path in paths if path in self.users)
         pending = sorted({self.position[op] for path in wanted for op in self.users[path]})
-        queued, ops = set(pending), self.trace.graph.ops
-        partial: dict[Op, tuple[frozenset[str], set[Op]]] = {}
+        queued, ops = set(pending), self.trace.ops
+        partial: dict[DataOp, tuple[frozenset[str], set[DataOp]]] = {}
         spans: list[Span] = []
         while pending and len(spans) < _MAX_SPANS:
             op = ops[heapq.heappop(pending)]
@@ -72,7 +73,7 @@ class Flow:
                     heapq.heappush(pending, following)
         return spans
 
-    def _span(self, ops: list[Op]) -> Span:
+    def _span(self, ops: list[DataOp]) -> Span:
         inside = {value for op in ops for value in op.outputs}
         entering = [value for op in ops for value in op.inputs if value not in inside]
         return Span(ops, self._stored(self.upstream(entering)), self._stored(self.downstream(ops[-1].outputs)))
@@ -100,7 +101,7 @@ class Flow:
             seen.update(dict.fromkeys(fresh))
             pending.extend(fresh)
 
-    def ops_before(self, values: Iterable[str]) -> list[Op]:
+    def ops_before(self, values: Iterable[str]) -> list[DataOp]:
         """The ops without weights that lead to these values, nearest first."""
         ops = (self.producer.get(value) for value in islice(self.upstream(values), 4 * _CANDIDATES))
         return list(dict.fromkeys(op for op in ops if op and not op.weights))

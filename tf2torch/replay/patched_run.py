@@ -224,7 +224,7 @@ class ForcedRun:
         """Whether the wrong input is a right value that other layers need, and so must be left as it is."""
         flow, actual = call.flow, call.input
         start = flow.position[use.spans[0].ops[0]]
-        ops = flow.trace.graph.ops[max(start - 200, 0) : start + 200]
+        ops = flow.trace.ops[max(start - 200, 0) : start + 200]
         on_the_way = {flow.producer.get(value) for value in use.spans[0].inputs}
         for name in (*flow.trace.graph.inputs.values(), *(value for op in ops for value in op.outputs)):
             fits = name in flow.shapes and math.prod(flow.shapes[name]) == actual.numel()

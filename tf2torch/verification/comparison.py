@@ -32,9 +32,7 @@ def compare(model: nn.Module, checkpoint: Checkpoint, plan: Plan, trace: Trace, 
         if weights_from:
             subject.unmapped_weights = weights.unmapped_weights(subject.units, weights_from)
         warnings = [*trace.graph.notes, *weights.default_value_warning(subject.units), *_clip_warning(flow)]
-        warnings += weights.momentum_warning(
-            subject.units, {paths[p]: w.settings for p, w in trace.graph.weights.items()}
-        )
+        warnings += weights.momentum_warning(subject.units, {paths[p]: w.settings for p, w in trace.weights.items()})
 
         first = run = first_run(subject, plan.ignored)
         subject.indirect = organised_differently(run)
@@ -91,7 +89,7 @@ def _epsilon(own: torch.dtype, trace: Trace) -> float:
 
 
 def _clip_warning(flow: Flow) -> list[str]:
-    clips = [op for op in flow.trace.graph.ops if op.kind == "Relu6" and op.outputs[0] in flow.shapes]
+    clips = [op for op in flow.trace.ops if op.kind == "Relu6" and op.outputs[0] in flow.shapes]
     unreached = [op.name for op in clips if not (flow.value(op.outputs[0]) == 6).any()]
     if not unreached:
         return []

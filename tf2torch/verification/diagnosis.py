@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tf2torch.common.text import some
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.call import Call, Match
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import MARGIN, jiggle, relative_error
@@ -89,7 +89,7 @@ def diagnose_between(
     )
 
 
-def _tried(tape: Tape, goal: int, ops: list[Op], wanted: Tensor, flow: Flow) -> Iterator[tuple[Guess, float]]:
+def _tried(tape: Tape, goal: int, ops: list[DataOp], wanted: Tensor, flow: Flow) -> Iterator[tuple[Guess, float]]:
     history = tape.history(goal)
     for guess in between_guesses(tape, goal, history, ops, wanted, flow):
         try:

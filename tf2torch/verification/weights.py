@@ -22,7 +22,7 @@ from tf2torch.verification.causes import Guess
 def link_trace(trace: Trace, checkpoint: Checkpoint) -> dict[str, str]:
     """The source's path for each weight of the trace, which may come from another container of the same model."""
     paths, by_value = {}, dict[str, list[Tensor]]()
-    for path, weight in trace.graph.weights.items():
+    for path, weight in trace.weights.items():
         named = (checkpoint.find(path), weight.name and checkpoint.find(weight.name))
         found = next((t for t in named if isinstance(t, Tensor) and fingerprint(t) == weight.fingerprint), None)
         if found is None:

@@ -10,7 +10,8 @@ import numpy as np
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import count, some
-from tf2torch.importers.tensorflow.program import Input, PartialShape
+from tf2torch.graph import PartialShape
+from tf2torch.importers.tensorflow.program import Input
 from tf2torch.importers.tensorflow.runtime import tensorflow
 
 Given = dict[str, Array] | list[Array]

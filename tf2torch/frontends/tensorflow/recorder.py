@@ -1,7 +1,5 @@
 """From a source and the user's options to a finished trace."""
 
-import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,12 @@ from tf2torch.frontends.tensorflow.inputs import describe, fit_arrays, fit_shape
 from tf2torch.frontends.tensorflow.safety import check_ops
 from tf2torch.frontends.tensorflow.seeding import seeded_arrays, shapes_to_try
 from tf2torch.frontends.tensorflow.session import run
-from tf2torch.frontends.trace import Graph, Op, TraceWriter, Weight, fingerprint
+from tf2torch.frontends.trace import TraceWriter, Weight, fingerprint
+from tf2torch.graph.dataflow import DataOp
+from tf2torch.graph.op_table import BATCH_NORM, RANDOM
 from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure
 from tf2torch.importers.tensorflow.runtime import quiet_logger
 from tf2torch.importers.tensorflow.sources import Choices, find_model
-
-_RANDOM = re.compile(r"(Stateless)?(Random|TruncatedNormal|Multinomial)")
 
 
 def record_trace(
@@ -58,8 +56,7 @@ def record_trace(
         failures = []
         for attempt in tries:
             try:
-                built = model.build(attempt)
-                program = replace(built, nodes={n: replace(v) for n, v in built.nodes.items()}, notes=[*built.notes])
+                program = model.build(attempt).copy()
                 program.prune()
                 check_ops(program, allow_code)
                 if were_chosen:
@@ -84,28 +81,25 @@ def _require_numbers(model: Model) -> None:
 
 
 def _write(checkpoint: Checkpoint, program: Program, inputs: list[Input], arrays: list[Array], path: Path) -> None:
-    values = {wanted.name: program.inputs[wanted.name] for wanted in inputs}
+    program.inputs = {wanted.name: program.inputs[wanted.name] for wanted in inputs}
     with TraceWriter(path) as writer:
-        ops, outputs = run(program, dict(zip(values.values(), arrays, strict=True)), writer)
-        tensors = {tensor.path: tensor for tensor in program.weights.values()}
+        ops = run(program, dict(zip(program.inputs.values(), arrays, strict=True)), writer)
+        tensors = {node.weight.path: node.weight for node in program.every_node() if node.weight}
         weights = {
             used: Weight(fingerprint(tensors[used]), tensors[used].name, program.layer_settings.get(used, {}))
-            for used in dict.fromkeys(used for op in ops for used in op.weights)
+            for used in dict.fromkeys(used for op in ops for used in op.weights if used in tensors)
         }
-        notes = list(dict.fromkeys([*program.notes, *_warnings(program, ops)]))
-        writer.finish(Graph(checkpoint.location, values, outputs, ops, weights, notes))
+        program.notes = [*program.all_notes(), *_warnings(program, ops)]
+        writer.finish(checkpoint.location, program, weights)
 
 
-def _warnings(program: Program, ops: list[Op]) -> list[str]:
-    notes, nodes = [], program.nodes.values()
-    if training := [op.name for op in ops if "BatchNorm" in op.kind and op.weights and op.settings.get("is_training")]:
+def _warnings(program: Program, ops: list[DataOp]) -> list[str]:
+    notes = []
+    if training := [op.name for op in ops if op.kind in BATCH_NORM and op.weights and op.settings.get("is_training")]:
         notes.append(
             f"Batch norm is baked in training mode at {some(training)}: it uses the batch's statistics, not the "
             "stored ones. Record an export made for inference, or pass --tf-model."
         )
-    inner = [node for function in program.called_functions(nodes).values() for node in function.node_def]
-    if random := [node.name for node in (*nodes, *inner) if _RANDOM.match(node.op)]:
+    if random := [node.name for node in program.every_node() if node.kind in RANDOM]:
         notes.append(f"The model drew random numbers at {some(random)}, so no port can match what follows exactly.")
-    if stale := [node.name for node in nodes if node.reads_after_write]:
-        notes.append(f"The model assigns to a variable before {some(stale)} reads it. The assignment was left out.")
     return notes

@@ -6,16 +6,14 @@ import numpy as np
 
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
-from tf2torch.importers.tensorflow.program import GATHERS, IDENTITIES, Input, Node, Program, node_name
+from tf2torch.graph import Node, node_name
+from tf2torch.graph.op_table import GATHER, REARRANGES
+from tf2torch.importers.tensorflow.program import Input, Program
 from tf2torch.importers.tensorflow.runtime import tensorflow
 
 _BATCH = 2
 _SIDES_AND_LENGTHS = ((32, 12), (128, 12), (224, 12), (32, 128), (128, 128), (224, 128))
 _TINY_TABLE = 4  # segment ids, where 0 is no padding
-_REARRANGING = IDENTITIES | {
-    "Cast", "Reshape", "ExpandDims", "Squeeze", "Transpose", "StridedSlice", "Slice", "Split", "SplitV", "Unpack",
-    "Pack", "ConcatV2", "Tile", "ReverseV2", "Unique",
-}  # fmt: skip
 _INDEX_ARITHMETIC = {"Add", "AddV2", "Select", "SelectV2", "Maximum", "Minimum", "Mul"}
 
 
@@ -53,7 +51,7 @@ def seeded_arrays(program: Program, inputs: list[Input], seed: int) -> list[Arra
         elif rows:
             rows = min(rows, dtype.max + 1) if dtype.is_integer else rows
             values = rng.integers(0 if rows <= _TINY_TABLE else 1, rows, shape)
-            if any(node.op == "NotEqual" for node, _ in program.consumers()[node_name(program.inputs[wanted.name])]):
+            if any(node.kind == "NotEqual" for node, _ in program.consumers()[node_name(program.inputs[wanted.name])]):
                 values = values * _mask(shape)  # the model treats id 0 as padding, so give it some
         elif dtype.name == "uint8":
             values = rng.integers(0, 256, shape)
@@ -80,22 +78,21 @@ def _rows_reached(program: Program, tensor: str, is_integer: bool) -> int | None
     while pending:
         name, is_integer = pending.pop()
         for node, position in consumers[name]:
-            if (node.op in GATHERS and position == 1) or (node.op == "OneHot" and position == 0):
+            if (node.kind in GATHER and position == 1) or (node.kind == "OneHot" and position == 0):
                 sizes.append(_rows(program, node))
-            elif node not in seen and (node.op in _REARRANGING or (is_integer and node.op in _INDEX_ARITHMETIC)):
+            elif node not in seen and (node.kind in REARRANGES or (is_integer and node.kind in _INDEX_ARITHMETIC)):
                 seen.add(node)
-                cast = tensorflow().as_dtype(node.attrs["DstT"].type) if node.op == "Cast" else None
-                pending.append((node.name, is_integer if cast is None else cast.is_integer))
+                pending.append((node.name, node.attrs["DstT"].kind == "int" if node.kind == "Cast" else is_integer))
     return min(filter(None, sizes), default=None)
 
 
 def _rows(program: Program, lookup: Node) -> int | None:
     def scalar(tensor: str) -> int | None:
-        node = program.origin_of(tensor)
-        return int(tensorflow().make_ndarray(node.attrs["value"].tensor).item()) if node.op == "Const" else None
+        value = program.constant(tensor)
+        return None if value is None else int(value.item())
 
-    if lookup.op == "OneHot":
+    if lookup.kind == "OneHot":
         return scalar(lookup.inputs[1])
-    shape = program.stored_shape(lookup.inputs[0])
-    axis = scalar(lookup.inputs[2]) if lookup.op == "GatherV2" else 0
-    return shape[axis] if shape and axis is not None else None
+    table = program.source_of(lookup.inputs[0]).value
+    axis = scalar(lookup.inputs[2]) if lookup.kind == "GatherV2" else 0
+    return table.shape[axis] if table and table.shape and axis is not None else None

@@ -12,25 +12,28 @@ import numpy as np
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
-from tf2torch.frontends.trace import Op, TraceWriter
-from tf2torch.importers.tensorflow.branches import take_branches
-from tf2torch.importers.tensorflow.dataflow import Dataflow
-from tf2torch.importers.tensorflow.program import VARIABLES, Node, Program, RunFailure, node_name
-from tf2torch.importers.tensorflow.runtime import tensorflow
+from tf2torch.frontends.trace import TraceWriter
+from tf2torch.graph import Graph, Node, node_name
+from tf2torch.graph.control_flow import take_branches
+from tf2torch.graph.dataflow import Dataflow, DataOp
+from tf2torch.graph.op_table import VARIABLE
+from tf2torch.importers.tensorflow.graph_def import to_tensorflow
+from tf2torch.importers.tensorflow.program import Program, RunFailure
+from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 
 Feeds = Mapping[str, Array]  # by tensor
 _WINDOWED = re.compile("Conv[23][Dd]|Pool")
 
 
-def run(program: Program, feeds: Feeds, writer: TraceWriter) -> tuple[list[Op], dict[str, str]]:
-    """Returns the ops that worked on the data, and the value of each output."""
-    take_branches(program, partial(_evaluate_predicate, program, feeds))
+def run(program: Program, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
+    """Returns the ops that worked on the data. The program is left with just what ran, and the recorded outputs."""
+    take_branches(program, lambda predicate: bool(evaluate(program, feeds, [predicate])[0]))
     if dead := [name for name, tensor in program.outputs.items() if node_name(tensor) not in program.nodes]:
         raise Tf2TorchError(f"{some(dead)} lies in a branch that this input does not take. Pass another --input.")
     program.prune()
     nodes = list(program.nodes.values())
-    graph = _import(program, nodes)
-    flow = Dataflow(program, graph)
+    graph = to_tensorflow(program, nodes)
+    flow = Dataflow(program)
     outputs = {name: flow.value_of(tensor) for name, tensor in program.outputs.items() if flow.is_array(tensor)}
     if not outputs:
         raise Tf2TorchError("No output of the model is an array of numbers. Pass --signature or --output-tensor.")
@@ -49,65 +52,51 @@ def run(program: Program, feeds: Feeds, writer: TraceWriter) -> tuple[list[Op], 
 
     for name, values in feeds.items():
         writer.add(name, values)
-    wanted = dict.fromkeys([*(tensor for step in flow.steps for tensor in step.stored), *outputs.values()])
+    wanted = dict.fromkeys(
+        [*filter(flow.is_array, (tensor for op in flow.ops for tensor in op.outputs)), *outputs.values()]
+    )
     with graph.as_default():
         py_func = tensorflow().compat.v1.py_func
         saves = {t: py_func(partial(save, t), [graph.get_tensor_by_name(t)], []) for t in wanted if t not in feeds}
     # Without this wait the computation runs ahead of the disk, and every activation stays in memory.
-    for step in flow.steps:
-        waits = [saves[tensor] for tensor in dict.fromkeys(step.op.inputs) if tensor in saves]
-        for entry in step.entries if waits else ():
-            graph.get_operation_by_name(entry)._add_control_inputs(waits)
-    with _session(program, nodes, graph) as session:
+    for op in flow.ops:
+        if waits := [saves[tensor] for tensor in dict.fromkeys(op.inputs) if tensor in saves]:
+            for entry in op.entries:
+                graph.get_operation_by_name(entry)._add_control_inputs(waits)
+    with _session(nodes, graph) as session:
         session.run(list(saves.values()), dict(feeds))
     if failures:
         raise failures[0]
-    for op in (step.op for step in flow.steps):
+    for op in flow.ops:
         # A window larger than its input can give an empty result rather than an error.
         if _WINDOWED.search(op.kind) and sizes.get(op.outputs[0]) == 0 and all(map(sizes.get, op.inputs)):
             raise RunFailure(f"The input is too small for {op.name}, whose result is empty.")
-    return [step.op for step in flow.steps], outputs
+    program.outputs = outputs
+    program.prune()
+    return flow.ops
 
 
-def _evaluate_predicate(program: Program, feeds: Feeds, predicate: str) -> bool:
-    nodes = program.upstream([*feeds, predicate])
-    with _session(program, nodes, _import(program, nodes)) as session:
-        return bool(session.run(predicate, dict(feeds)))
-
-
-def _import(program: Program, nodes: list[Node]) -> Any:
-    tf = tensorflow()
-    graph_def = tf.compat.v1.GraphDef()
-    graph_def.versions.producer = program.producer
-    graph_def.library.function.extend(program.called_functions(nodes).values())
-    for node in nodes:
-        inputs = [*node.inputs, *(f"^{name}" for name in node.controls)]
-        stored = graph_def.node.add(name=node.name, op=node.op, input=inputs, attr=node.attrs)
-        if node.op in VARIABLES:  # variables of one name would share their value
-            stored.attr["shared_name"].s, stored.attr["container"].s = node.name.encode(), b""
-    graph = tf.Graph()
-    try:
-        with graph.as_default():
-            tf.graph_util.import_graph_def(graph_def, name="")
-    except (ValueError, tf.errors.OpError) as error:
-        raise RunFailure(f"TensorFlow {tf.__version__} rejects the graph: {gist(error)}") from None
-    return graph
+def evaluate(graph: Graph, feeds: Feeds, tensors: list[str]) -> list[Array]:
+    """Just these tensors, with nothing recorded."""
+    nodes = graph.upstream([*feeds, *tensors])
+    with _session(nodes, to_tensorflow(graph, nodes)) as session:
+        return list(session.run(tensors, dict(feeds)))
 
 
 @contextmanager
-def _session(program: Program, nodes: list[Node], graph: Any) -> Iterator[Any]:
+def _session(nodes: list[Node], graph: Any) -> Iterator[Any]:
     tf = tensorflow()
     v1, loads = tf.compat.v1, []
     with graph.as_default():
         for node in nodes:
-            if node.op in VARIABLES:
-                handle, dtype = graph.get_tensor_by_name(f"{node.name}:0"), tf.as_dtype(node.attrs["dtype"].type)
+            if node.kind in VARIABLE:
+                handle, dtype = graph.get_tensor_by_name(f"{node.name}:0"), node.attrs["dtype"].name
                 value = v1.placeholder(dtype)
-                if node.op == "VarHandleOp":
+                if node.kind == "VarHandleOp":
                     assign = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
                 else:
                     assign = tf.raw_ops.Assign(ref=handle, value=value, validate_shape=False).op
-                loads.append((assign, value, program.variables[node.name]))
+                loads.append((assign, value, node.value))
     config = v1.ConfigProto(device_count={"GPU": 0})  # a GPU would round to TF32
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # it would fold and fuse what we look at
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
@@ -124,7 +113,7 @@ def _session(program: Program, nodes: list[Node], graph: Any) -> Iterator[Any]:
                 "Name the model's .h5 file, or pass --tf-model SPEC with code that builds it."
             ) from None
         where = f" at {error.node_def.name}" if error.node_def else ""
-        raise RunFailure(f"The model failed{where}: {gist(error)}") from None
+        raise RunFailure(f"The model failed{where}: {short_message(error)}") from None
 
 
 def _batches(loads: list[Any], numbers: int = 1 << 25) -> Iterator[list[Any]]:
@@ -136,15 +125,3 @@ def _batches(loads: list[Any], numbers: int = 1 << 25) -> Iterator[list[Any]]:
         if size >= numbers or load is loads[-1]:
             yield batch
             batch, size = [], 0
-
-
-def gist(error: BaseException) -> str:
-    """TensorFlow's and Keras's messages, without their stack traces and config dumps."""
-    cause = error.__cause__ or error.__context__
-    if hasattr(error, "error_code") and hasattr(cause, "error_code"):
-        error = cause or error  # as the runtime raised it
-    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}|\[\[.*?\]\]", "", str(getattr(error, "message", error)))
-    text = re.split(r"(Call arguments|Arguments) received|Original stack trace|Full object config", text)[0]
-    lines = [line for line in text.splitlines() if not re.match(r'\s*(File "|in user code)| {8}', line)]
-    text = " ".join(" ".join(lines).split()).rstrip(".") or type(error).__name__
-    return (text if len(text) <= 400 else f"{text[:150]} … {text[-250:]}") + "."

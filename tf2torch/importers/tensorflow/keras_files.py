@@ -15,9 +15,8 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
-from tf2torch.frontends.tensorflow.session import gist
 from tf2torch.importers.tensorflow.by_path import fill_by_path
-from tf2torch.importers.tensorflow.runtime import keras_package
+from tf2torch.importers.tensorflow.runtime import keras_package, short_message
 from tf2torch.readers.keras.config import as_dict
 
 Config = dict[str, Any]
@@ -157,7 +156,7 @@ def _cause(error: Exception, config: Config, version: str) -> str:
             "Pass --tf-model SPEC with code that builds the model in today's Keras, or load it in Keras 2.2 and "
             "save it again."
         )
-    return f"{gist(error)}\nIf it has custom layers, pass --tf-model SPEC with code that builds or loads it."
+    return f"{short_message(error)}\nIf it has custom layers, pass --tf-model SPEC with code that builds or loads it."
 
 
 def _is_about_bytecode(error: BaseException | None) -> bool:

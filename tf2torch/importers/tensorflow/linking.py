@@ -10,12 +10,12 @@ from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.layouts import mirrored_axes
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import count, some
-from tf2torch.frontends.tensorflow.session import gist
 from tf2torch.importers.tensorflow.by_value import Live, has_value, link_by_value
 from tf2torch.importers.tensorflow.cudnn import link_converted
 from tf2torch.importers.tensorflow.keras_files import SUFFIXES, named_as
-from tf2torch.importers.tensorflow.program import Program, Variable
-from tf2torch.importers.tensorflow.runtime import tensorflow
+from tf2torch.importers.tensorflow.program import Program, link
+from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
+from tf2torch.readers.storage import computed
 
 STATE_NOTE = "The states of its stateful recurrent layers started as zeros."
 _MAX_ROOT_DEPTH = 3
@@ -63,14 +63,15 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
         )
     program.notes += notes
     for name, live in wanted.items():
+        node = program.nodes[name]
         if name not in links:  # counters and random seeds
-            program.variables[name] = Variable(program.variables[name].shape, live.variable.numpy)
+            node.value = computed(name, tuple(live.variable.shape), node.attrs["dtype"], live.variable.numpy)
             continue
         tensor = checkpoint.tensors.get(links[name].path, links[name])
-        program.link(program.nodes[name], tensor)
-        convolve_as_theano(program, name, tensor, live.layer)
+        link(node, tensor)
+        _convolve_as_theano(program, name, tensor, live.layer)
         if name in converted:
-            program.variables[name] = Variable(converted[name].shape, converted[name].copy)
+            node.value = computed(tensor.path, converted[name].shape, node.attrs["dtype"], converted[name].copy)
         program.layer_settings[tensor.path] = layer_settings(getattr(live.layer, "__dict__", {}).get)
 
 
@@ -155,7 +156,7 @@ def _weights_loaded(model: Any, checkpoint: Checkpoint) -> Iterator[None]:
                 model.load_weights(path)
         except Exception as error:
             raise Tf2TorchError(
-                f"The weights in {checkpoint.location} do not load into the model: {gist(error)}\n"
+                f"The weights in {checkpoint.location} do not load into the model: {short_message(error)}\n"
                 "Build it as it was when they were saved, or load them yourself in the function that --tf-model names."
             ) from error
         yield
@@ -164,12 +165,12 @@ def _weights_loaded(model: Any, checkpoint: Checkpoint) -> Iterator[None]:
             variable.assign(value)
 
 
-def convolve_as_theano(program: Program, node: str, tensor: Tensor, layer: Any) -> None:
+def _convolve_as_theano(program: Program, node: str, tensor: Tensor, layer: Any) -> None:
     """Today's Keras loads Theano's kernels still mirrored, so it would compute something else."""
     axes = mirrored_axes(tensor.layout)
     if not axes or not hasattr(layer, "dilation_rate"):  # a locally connected layer is no convolution
         return
-    program.variables[node] = Variable(tensor.shape, lambda: np.flip(tensor.read(), axes))
+    program.nodes[node].value = computed(tensor.path, tensor.shape, tensor.dtype, lambda: np.flip(tensor.read(), axes))
     if getattr(layer, "padding", "") == "same" and max(getattr(layer, "strides", (1,))) > 1:
         program.notes.append(
             "The model was run by TensorFlow, which may pad a strided `same` convolution on one side only. Theano "

@@ -7,16 +7,19 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import Tf2TorchError
-from tf2torch.frontends.tensorflow.session import gist
 from tf2torch.frontends.torch.spec import find_object, users_code
 from tf2torch.importers.tensorflow.cudnn import on_the_cpu
-from tf2torch.importers.tensorflow.inlining import inline_calls, program_of
+from tf2torch.importers.tensorflow.graph_def import from_graph_def
 from tf2torch.importers.tensorflow.linking import is_keras, link_variables
-from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure, dtype_name
-from tf2torch.importers.tensorflow.runtime import keras_package, tensorflow
+from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure
+from tf2torch.importers.tensorflow.runtime import keras_package, short_message, tensorflow
 from tf2torch.importers.tensorflow.saved_models import output_name
+from tf2torch.readers.wire import in_memory
 
 
 def build(given: Any, arguments: Any) -> Any:
@@ -50,7 +53,11 @@ def open_live(checkpoint: Checkpoint, model: Any, *, inputs_are_named: bool = Fa
             if not name or any(name == other.name for other in declared):
                 name = f"input_{at}"
             shape = tensorflow().TensorShape(spec.shape)
-            declared.append(Input(name, dtype_name(spec.dtype), None if shape.rank is None else tuple(shape.as_list())))
+            declared.append(
+                Input(
+                    name, tensorflow().as_dtype(spec.dtype).name, None if shape.rank is None else tuple(shape.as_list())
+                )
+            )
     return Model(declared, partial(_trace, checkpoint, model, structure, inputs_are_named, trusted))
 
 
@@ -119,27 +126,28 @@ def _trace(
             specs = [tf.TensorSpec(described.shape, described.dtype) for described in inputs]
             graph = tf.function(forward).get_concrete_function(*specs).graph
     except Exception as error:
-        raise RunFailure(f"Calling the model failed: {gist(error)}") from error
+        raise RunFailure(f"Calling the model failed: {short_message(error)}") from error
 
-    program = program_of(graph.as_graph_def())
+    program = from_graph_def(in_memory(graph.as_graph_def().SerializeToString()))
     program.trusted, program.traced = trusted, graph
     names = [output_name(route) for route in routes]
     own = getattr(model, "output_names", None) or []
     if len(set(own)) == len(names) and not any(isinstance(key, str) for route in routes for key in route):
         names = list(own)
     program.outputs = {name: tensor.name for name, tensor in zip(names, graph.outputs, strict=True)}
-    aliases = {tensor.name: program.add_input(fed) for tensor, fed in zip(graph.inputs, inputs, strict=False)}
+    aliases = {tensor.name: program.feed(fed) for tensor, fed in zip(graph.inputs, inputs, strict=False)}
     by_handle, variables = {id(variable.handle): variable for variable in graph.variables}, {}
     for outer, inner in graph.captures:
         if (variable := by_handle.get(id(outer))) is not None:
-            node = program.add_variable(variable.name.partition(":")[0], variable.dtype, tuple(variable.shape))
+            dtype = DTYPES[variable.dtype.base_dtype.name]
+            node = program.add_state(variable.name.partition(":")[0], dtype, tuple(variable.shape))
             aliases[inner.name], variables[node.name] = f"{node.name}:0", variable
         elif outer.dtype == tf.resource:
-            aliases[inner.name] = program.add("table", "HashTableV2").name + ":0"
+            aliases[inner.name] = program.add_table()
         else:
-            aliases[inner.name] = program.add_constant("captured", outer.numpy())
+            aliases[inner.name] = program.add_array("captured", np.asarray(outer), DTYPES[outer.dtype.name])
     program.redirect(aliases)
-    inline_calls(program)
+    program.flatten()
     program.prune()
     link_variables(program, checkpoint, model, {n: v for n, v in variables.items() if n in program.nodes})
     return program

@@ -1,6 +1,7 @@
-"""Import TensorFlow and Keras when they are needed, without their start-up noise."""
+"""Import TensorFlow and Keras when they are needed, and keep their noise from the user."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,3 +55,15 @@ def _silenced() -> Iterator[None]:
         sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)
+
+
+def short_message(error: BaseException) -> str:
+    """TensorFlow's and Keras's messages, without their stack traces and config dumps."""
+    cause = error.__cause__ or error.__context__
+    if hasattr(error, "error_code") and hasattr(cause, "error_code"):
+        error = cause or error  # as the runtime raised it
+    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}|\[\[.*?\]\]", "", str(getattr(error, "message", error)))
+    text = re.split(r"(Call arguments|Arguments) received|Original stack trace|Full object config", text)[0]
+    lines = [line for line in text.splitlines() if not re.match(r'\s*(File "|in user code)| {8}', line)]
+    text = " ".join(" ".join(lines).split()).rstrip(".") or type(error).__name__
+    return (text if len(text) <= 400 else f"{text[:150]} … {text[-250:]}") + "."

@@ -3,18 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.common.text import natural_key
-from tf2torch.importers.tensorflow.graphs import choose_outputs, link_constants, open_meta_graph
-from tf2torch.importers.tensorflow.inlining import add_call, inline_calls, program_with_library
+from tf2torch.graph import Graph, Node, node_name
+from tf2torch.graph.op_table import VARIABLE
+from tf2torch.importers.tensorflow.graph_def import read_meta_graph
+from tf2torch.importers.tensorflow.graph_files import open_meta_graph
 from tf2torch.importers.tensorflow.linking import STATE_NOTE, escaped, layer_settings, original_of
-from tf2torch.importers.tensorflow.program import Input, Model, Program, dtype_name, node_name, partial_shape
-from tf2torch.importers.tensorflow.proto_files import read_meta_graph
-from tf2torch.importers.tensorflow.signatures import choose_signature
+from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
+from tf2torch.readers.protos import dtype_of, partial_shape
 from tf2torch.readers.wire import map_file
 
 Route = tuple[str | int, ...]
@@ -23,39 +25,40 @@ Route = tuple[str | int, ...]
 def open_saved_model(checkpoint: Checkpoint, signature: str | None, outputs: list[str]) -> Model:
     text = checkpoint.local / "saved_model.pbtxt"
     binary = text.with_suffix(".pb")
-    meta_graph = read_meta_graph(text if text.is_file() and not binary.is_file() else binary, "SavedModel")
+    meta_graph, program = read_meta_graph(text if text.is_file() and not binary.is_file() else binary, "SavedModel")
     if not meta_graph.object_graph_def.nodes:
-        return open_meta_graph(checkpoint, meta_graph, outputs, signature)
+        return open_meta_graph(checkpoint, meta_graph, program, outputs, signature)
     try:
-        return _Export(checkpoint, meta_graph).model(signature, outputs)
+        return _Export(checkpoint, meta_graph, program).model(signature, outputs)
     except LookupError as error:
         raise SourceError(f"{checkpoint.location} refers to a part that it lacks ({error}). Export it again.") from None
 
 
 class _Export:
-    def __init__(self, checkpoint: Checkpoint, meta_graph: Any) -> None:
-        self._checkpoint, self._graph_def = checkpoint, meta_graph.graph_def
+    def __init__(self, checkpoint: Checkpoint, meta_graph: Any, stored: Graph) -> None:
+        self._checkpoint, self._stored = checkpoint, stored
         self._objects = meta_graph.object_graph_def.nodes
         self._functions = meta_graph.object_graph_def.concrete_functions
         self._tensors = self._tensors_by_object()
         self._configs = self._keras_configs(checkpoint.local / "keras_metadata.pb")
 
     def model(self, signature: str | None, outputs: list[str]) -> Model:
-        program = program_with_library(self._graph_def)
+        program = Program(functions=self._stored.functions, version=self._stored.version)
         function = self._entry_point(signature)
         inputs = self._inputs(function)
-        arguments = [program.add_input(described) for described in inputs]
+        arguments = [program.feed(described) for described in inputs]
         captures = {number: self._capture(program, number) for number in self._functions[function].bound_inputs}
-        call = add_call(program, function, arguments + [captures[n] for n in self._functions[function].bound_inputs])
+        arguments += [captures[number] for number in self._functions[function].bound_inputs]
+        call = program.add(Node("call", function, arguments)).name
         results = _tensor_specs(self._functions[function].output_signature)
         named = {output_name(route): f"{call}:{at}" for at, (route, _) in enumerate(results)}
         program.outputs = {name: named[name] for name in self._in_keras_order(list(named), "output_layers")}
-        inline_calls(program)
+        program.flatten()
         if outputs:
-            choose_outputs(program, outputs)
+            program.choose_outputs(outputs)
         program.prune()
         self._link(program, {n: node_name(t) for n, t in captures.items() if node_name(t) in program.nodes})
-        link_constants(program, self._checkpoint)
+        program.link_constants(self._checkpoint)
         by_name = {described.name: described for described in inputs}
         return Model([by_name[name] for name in self._input_order(list(by_name))], lambda _: program)
 
@@ -92,7 +95,7 @@ class _Export:
             name = route[-1] if isinstance(route[-1], str) else spec.name
             if not name or any(name == other.name for other in inputs):
                 name = f"input_{len(inputs)}"
-            inputs.append(Input(name, dtype_name(spec.dtype), partial_shape(spec.shape)))
+            inputs.append(Input(name, dtype_of(spec.dtype).name, partial_shape(spec.shape)))
         return inputs
 
     def _input_order(self, names: list[str]) -> list[str]:
@@ -117,16 +120,11 @@ class _Export:
         if kind == "variable":
             stored = self._tensors.get(number)
             shape = stored.shape if stored else tuple(max(dim.size, 0) for dim in captured.variable.shape.dim)
-            return (
-                program.add_variable(captured.variable.name or "variable", captured.variable.dtype, shape).name + ":0"
-            )
+            name, dtype = captured.variable.name or "variable", dtype_of(captured.variable.dtype)
+            return program.add_state(name, dtype, shape).name + ":0"
         if kind == "constant":
-            source = {node.name: node for node in self._graph_def.node}[captured.constant.operation]
-            node = program.add(source.name, "Const", dtype=source.attr["dtype"], value=source.attr["value"])
-            node.origin = source.name
-            return f"{node.name}:0"
-        # Assets and other resources serve lookups. They are refused if the outputs depend on them.
-        return program.add("table", "HashTableV2").name + ":0"
+            return program.add(replace(self._stored.nodes[captured.constant.operation], controls=[])).name + ":0"
+        return program.add_table()
 
     def _link(self, program: Program, nodes: dict[int, str]) -> None:
         states: set[int] = set()
@@ -137,12 +135,12 @@ class _Export:
             if settings := layer_settings(self._configs.get(number, {}).get):
                 owners |= dict.fromkeys(children.values(), settings)
         for number, name in nodes.items():
-            if name not in program.variables:
+            if program.nodes[name].kind not in VARIABLE:
                 continue
             if number in states:
                 program.notes.append(STATE_NOTE)
             elif tensor := self._tensors.get(number):
-                program.link(program.nodes[name], tensor)
+                link(program.nodes[name], tensor)
                 program.layer_settings[tensor.path] = owners.get(number, {})
             else:
                 raise SourceError(f"{self._checkpoint.location} holds no value for {name}. Export the model again.")

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.frontends.trace import NothingToRun
-from tf2torch.importers.tensorflow import graphs, keras_files, live, saved_models
+from tf2torch.importers.tensorflow import graph_files, keras_files, live, saved_models
+from tf2torch.importers.tensorflow.graph_def import infer_types
 from tf2torch.importers.tensorflow.keras_files import Config
-from tf2torch.importers.tensorflow.program import Model
+from tf2torch.importers.tensorflow.program import Model, Program
+from tf2torch.importers.tensorflow.runtime import quiet_logger
 from tf2torch.readers.keras.architecture import read_architecture
 
 _T = TypeVar("_T")
@@ -19,12 +21,25 @@ _PASS_CODE = "Pass --tf-model SPEC (package.module:name or file.py:name) with co
 
 
 class Choices(NamedTuple):
-    tf_model: Any
-    tf_model_args: Any
-    outputs: list[str]
-    signature: str | None
-    allow_code: bool
-    inputs_are_named: bool
+    tf_model: Any = None
+    tf_model_args: Any = None
+    outputs: list[str] = []  # noqa: RUF012
+    signature: str | None = None
+    allow_code: bool = False
+    inputs_are_named: bool = False
+
+
+def import_program(checkpoint: Checkpoint, choices: Choices) -> Program:
+    """The op graph for inference, with every tensor's type, and with the inputs' free dimensions left free."""
+    open_model = find_model(checkpoint, choices)
+    with quiet_logger():
+        model = open_model()
+        if model.inputs is None:
+            raise Tf2TorchError("The model does not say what input it takes. Pass --input-shape, such as 1,64,64,3.")
+        program = model.build(model.inputs)
+        program.inputs = {described.name: program.inputs[described.name] for described in model.inputs}
+        infer_types(program)
+    return program
 
 
 def find_model(checkpoint: Checkpoint, choices: Choices) -> Callable[[], Model]:
@@ -53,9 +68,9 @@ def find_model(checkpoint: Checkpoint, choices: Choices) -> Callable[[], Model]:
         return lambda: live.open_live(checkpoint, keras_files.load(checkpoint, config), trusted=False)
     if kind == "frozen graph":
         _refuse_unused(choices._replace(outputs=[]), "a frozen graph")
-        return partial(graphs.open_graph_file, checkpoint, place, choices.outputs, None)
+        return partial(graph_files.open_graph_file, checkpoint, place, choices.outputs, None)
     if kind in ("TF1 checkpoint", "V1 checkpoint") and (meta := _meta_graph_of(checkpoint)):
-        return partial(graphs.open_graph_file, checkpoint, meta, choices.outputs, choices.signature)
+        return partial(graph_files.open_graph_file, checkpoint, meta, choices.outputs, choices.signature)
     if kind == "unfrozen graph":
         raise Tf2TorchError(
             f"{checkpoint.location} is a graph without the values of its variables. "

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.graph_def.constants import Flow, link_names, list_constants, notes_on
-from tf2torch.readers.graph_def.parsing import read_graphs
+from tf2torch.readers.graph_def.constants import Flow, link_names, list_constants, notes_on, variables_among
+from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
 from tf2torch.readers.graph_def.sniffing import looks_like_graph_def
 
 __all__ = ["looks_like_graph_def", "open_graph_def"]
@@ -16,5 +16,5 @@ def open_graph_def(path: Path) -> Checkpoint:
     if others:
         raise SourceError(f"{path} is a SavedModel with several graphs. Name it saved_model.pb and open its folder.")
     tensors = list(list_constants(graph, Flow(graph)).values())
-    kind = "unfrozen graph" if graph.variables() else "frozen graph"
-    return link_names(Checkpoint(path, kind, tensors, notes=notes_on(graph, tensors)))
+    kind = "unfrozen graph" if variables_among(all_nodes(graph)) else "frozen graph"
+    return link_names(Checkpoint(path, kind, tensors, notes=notes_on(all_nodes(graph), tensors)))

@@ -4,91 +4,99 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tf2torch.checkpoint import Checkpoint, Role, Tensor
 from tf2torch.common.text import count, some
-from tf2torch.readers.graph_def.graph import CALL_OPS, Graph, GraphNode, Use, sources
+from tf2torch.graph import Callee, Graph, Node
+from tf2torch.graph.op_table import (
+    ASSIGNS,
+    BODIES,
+    BRANCHES,
+    CALL,
+    CARRIES,
+    CONTRACTS,
+    GATHER,
+    QUANTISES,
+    RESHAPES,
+    VARIABLE,
+    WEIGHT_INPUTS,
+    WHILE,
+)
+from tf2torch.readers.graph_def.parsing import all_nodes
 from tf2torch.readers.name_roles import role_of_lone_tensor, role_of_model_variable
 
-_KEEPS_LAYOUT = frozenset(
-    {"Identity", "Switch", "RefSwitch", "Enter", "RefEnter", "Cast", "StopGradient", "Snapshot", "ReadVariableOp",
-     "CheckNumerics", "GuaranteeConst"}
-)  # fmt: skip
-_CHANGES_FORM = frozenset(
-    {"Reshape", "ExpandDims", "Squeeze", "Transpose", "Dequantize", "FakeQuantWithMinMaxVars",
-     "FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVarsPerChannel", "QuantizeAndDequantizeV2"}
-)  # fmt: skip
-_ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 _MAX_STEPS = 256
 
 
 class Arrival(NamedTuple):
-    node: GraphNode
+    node: Node
     position: int
     through: frozenset[str]  # the ops on the way that changed the constant's shape or values
 
 
 class Flow:
+    """Follows a constant to the ops that compute with it, also into functions."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._consumers = graph.consumers()
+        self._uses: dict[Node, list[tuple[Node, int]]] = {}
+        self._sources: dict[Node, list[Node]] = {}
+        for body in (graph, *graph.functions.values()):
+            for name, uses in body.consumers().items():
+                if source := body.nodes.get(name):
+                    self._uses[source] = uses
+                    for node, _ in uses:
+                        self._sources.setdefault(node, []).append(source)
         self.initialisers = self._find_initialisers()
 
-    def direct_uses(self, node: GraphNode) -> list[Use]:
-        return self._consumers.get((node.function, node.name), [])
+    def readers(self, node: Node) -> list[Node]:
+        return [reader for reader, _ in self._uses.get(node, [])[:_MAX_STEPS]]
 
-    def arrivals(self, constant: GraphNode) -> list[Arrival]:
+    def arrivals(self, constant: Node) -> list[Arrival]:
         """Where the constant ends up. Empty if that is nowhere, or too many places to follow."""
         found, steps = [], 0
-        pending = [((constant.function, constant.name), frozenset[str]())]
-        seen = {pending[0][0]}
+        pending, seen = [(constant, frozenset[str]())], {constant}
         while pending:
-            place, through = pending.pop()
-            for use in self._consumers.get(place, []):
+            source, through = pending.pop()
+            for node, position in self._uses.get(source, []):
                 if (steps := steps + 1) > _MAX_STEPS:
                     return []
-                node, onward = use.node, []
-                if node.op in CALL_OPS:
-                    onward = list(self._graph.arguments_fed_by(use))
-                elif use.position == 0 and (node.op in _KEEPS_LAYOUT or node.op in _CHANGES_FORM):
-                    onward = [(node.function, node.name)]
+                changes_form = node.kind in RESHAPES or node.kind in QUANTISES
+                if position == 0 and (changes_form or node.kind in CARRIES):
+                    onward = [node]
+                else:
+                    onward = list(self._arguments(node, position))
                 if not onward:
-                    found.append(Arrival(node, use.position, through))
-                changed = through | {node.op} if node.op in _CHANGES_FORM else through
+                    found.append(Arrival(node, position, through))
+                changed = through | {node.kind} if changes_form else through
                 pending += [(following, changed) for following in onward if following not in seen]
                 seen.update(onward)
         return found
 
-    def _find_initialisers(self) -> set[GraphNode]:
+    def _arguments(self, caller: Node, position: int) -> Iterator[Node]:
+        """What the bodies of a call, a loop or a branch call this input."""
+        if not any(caller.kind in ops for ops in (CALL, WHILE, BRANCHES)):
+            return
+        for attribute, skipped in BODIES.items():
+            callee = caller.attrs.get(attribute)
+            if isinstance(callee, Callee) and (body := self._graph.functions.get(callee.name)):
+                yield from (body.nodes[name] for at, name in enumerate(body.inputs, skipped) if at == position)
+
+    def _find_initialisers(self) -> set[Node]:
         """The nodes whose results do nothing but give variables their first values."""
-        by_name = {(node.function, node.name): node for node in self._graph.nodes}
-        pending = [node for node in self._graph.nodes if node.op in _ASSIGNMENTS]
-        found, settled = set(pending), Counter[GraphNode]()
+        pending = [node for node in self._sources if node.kind in ASSIGNS]
+        found, settled = set(pending), Counter[Node]()
         while pending:
-            node = pending.pop()
-            for name in sources(node):
-                if source := by_name.get((node.function, name)):
-                    settled[source] += 1
-                    if settled[source] == len(self.direct_uses(source)) and source not in found:
-                        found.add(source)
-                        pending.append(source)
+            for source in self._sources.get(pending.pop(), []):
+                settled[source] += 1
+                if settled[source] == len(self._uses[source]) and source not in found:
+                    found.add(source)
+                    pending.append(source)
         return found
 
 
-_NORM = {1: "gamma", 2: "beta", 3: "moving_mean", 4: "moving_variance"}
-_WEIGHT_INPUTS = {
-    **{op: {1: "kernel"} for op in ("MatMul", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2")},
-    "_FusedMatMul": {1: "kernel", 2: "bias"},
-    "_FusedConv2D": {1: "kernel", 2: "bias"},
-    "DepthwiseConv2dNative": {1: "depthwise_kernel"},
-    "FusedDepthwiseConv2dNative": {1: "depthwise_kernel", 2: "bias"},
-    "BiasAdd": {1: "bias"},
-    "FusedBatchNorm": _NORM,
-    "FusedBatchNormV2": _NORM,
-    "FusedBatchNormV3": _NORM,
-}
-_TAKES_TABLES = frozenset({"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Gather", "GatherV2"})
 # Ops of which every float input from this position on is a setting.
 _FIRST_SETTING = {
     "Range": 0, "LinSpace": 0, "OneHot": 0, "PadV2": 1, "Shape": 0, "ZerosLike": 0, "OnesLike": 0,
@@ -102,17 +110,17 @@ _NARROW_INTEGERS = 2  # bytes; shapes and indices are wider
 
 def weight_input(arrival: Arrival) -> str | None:
     """What the consuming op calls this input, if it is one that takes a weight."""
-    return _WEIGHT_INPUTS.get(arrival.node.op, {}).get(arrival.position)
+    return WEIGHT_INPUTS.get(arrival.node.kind, {}).get(arrival.position)
 
 
 def feeds_a_layer(arrivals: list[Arrival]) -> bool:
-    return any(weight_input(arrival) or arrival.node.op in _TAKES_TABLES for arrival in arrivals)
+    return any(weight_input(at) or at.node.kind in CONTRACTS or at.node.kind in GATHER for at in arrivals)
 
 
-def role_of_constant(tensor: Tensor, node: GraphNode, flow: Flow) -> Role:
+def role_of_constant(tensor: Tensor, node: Node, flow: Flow) -> Role:
     if not tensor.dtype.itemsize or not tensor.size:
         return "other"
-    arrivals, readers = flow.arrivals(node), [use.node.name for use in flow.direct_uses(node)[:64]]
+    arrivals, readers = flow.arrivals(node), [reader.name for reader in flow.readers(node)]
     if FROZEN_READ.search(node.name) or f"{node.name}/read" in readers:
         return role_of_model_variable(tensor)  # it was a variable before it was frozen
     if any(map(weight_input, arrivals)):
@@ -122,7 +130,7 @@ def role_of_constant(tensor: Tensor, node: GraphNode, flow: Flow) -> Role:
     if tensor.dtype.kind in ("int", "bool"):
         quantised = tensor.dtype.name.startswith("q") or tensor.dtype.itemsize <= _NARROW_INTEGERS
         return "weight" if quantised and tensor.size > 1 and tensor.dtype.kind == "int" else "other"
-    if arrivals and all(at.position >= _FIRST_SETTING.get(at.node.op, at.position + 1) for at in arrivals):
+    if arrivals and all(at.position >= _FIRST_SETTING.get(at.node.kind, at.position + 1) for at in arrivals):
         return "other"
     return "other" if not tensor.shape and _is_literal(node.name, readers) else role_of_lone_tensor(tensor)
 
@@ -141,11 +149,11 @@ _HELPER_SCOPE = re.compile(r"/(Tensordot|separable_conv2d)$")
 _ADDED_BIAS = "added bias"
 
 
-def recover_names(weights: dict[GraphNode, Tensor], flow: Flow) -> None:
+def recover_names(weights: dict[Node, Tensor], flow: Flow) -> None:
     found: dict[Tensor, tuple[str, str]] = {}
     for node, tensor in weights.items():
         arrivals = flow.arrivals(node)
-        if arrivals and all(at.node.transposes_weights and at.position == 1 and not at.through for at in arrivals):
+        if arrivals and all(_transposes_weights(at.node) and at.position == 1 and not at.through for at in arrivals):
             tensor.layout = "OI"
         elif FROZEN_READ.search(node.name):
             meanings = {_meaning(node, tensor, arrival) for arrival in arrivals}
@@ -166,6 +174,10 @@ def recover_names(weights: dict[GraphNode, Tensor], flow: Flow) -> None:
             tensor.name = name
 
 
+def _transposes_weights(node: Node) -> bool:
+    return node.kind in ("MatMul", "_FusedMatMul") and node.attrs.get("transpose_b") is True
+
+
 def link_names(checkpoint: Checkpoint) -> Checkpoint:
     """Make `dense/kernel` a route among the paths, where `dense` would otherwise hold only `MatMul/…`."""
     root = next(checkpoint.namespaces())
@@ -177,23 +189,23 @@ def link_names(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def _meaning(node: GraphNode, tensor: Tensor, arrival: Arrival) -> tuple[str, str] | None:
+def _meaning(node: Node, tensor: Tensor, arrival: Arrival) -> tuple[str, str] | None:
     """The layer and the weight's name in it."""
     consumer, rank = arrival.node, len(tensor.shape)
     scope, _, last = consumer.name.rpartition("/")
-    if consumer.op.lstrip("_").startswith("Fused") and "BatchNorm" not in consumer.op:
+    if consumer.kind.lstrip("_").startswith("Fused") and "BatchNorm" not in consumer.kind:
         scope = FROZEN_READ.sub("", node.name).rpartition("/")[0]  # a fused op is named after its last part
     layer, part = _HELPER_SCOPE.sub("", scope), weight_input(arrival)
     harmless = {"ExpandDims"} if rank == 3 else {"Reshape", "Squeeze"} if rank == 1 else set()
-    if arrival.through - harmless or consumer.transposes_weights:
+    if arrival.through - harmless or _transposes_weights(consumer):
         return None
     if scope.endswith("/batchnorm"):
         layer, part = scope.removesuffix("/batchnorm"), _SPELLED_OUT_NORM.get((last, arrival.position))
     elif part == "kernel" and last.startswith("separable_conv2d"):
         part = "pointwise_kernel"
-    elif consumer.op in ("GatherV2", "Gather", "ResourceGather") and (arrival.position, rank) == (0, 2):
+    elif consumer.kind in GATHER and (arrival.position, rank) == (0, 2):
         part = "embeddings"
-    elif consumer.op in ("Add", "AddV2") and (arrival.position, rank) == (1, 1):
+    elif consumer.kind in ("Add", "AddV2") and (arrival.position, rank) == (1, 1):
         part = _ADDED_BIAS
     return (layer, part) if part and node.name.startswith(f"{layer}/") else None
 
@@ -208,13 +220,14 @@ _FOLDED_CONSTANT = re.compile(
 _FUSED_NORM = re.compile(r"FusedBatchNorm(V\d)?(_\d+)?$")
 
 
-def list_constants(graph: Graph, flow: Flow) -> dict[GraphNode, Tensor]:
-    uses = Counter(node.name for node in graph.nodes if node.value)
+def list_constants(graph: Graph, flow: Flow) -> dict[Node, Tensor]:
+    nodes = all_nodes(graph)
+    uses = Counter(node.name for node in nodes if node.value)
     tensors = {}
-    for node in graph.nodes:
+    for node in nodes:
         if node.value:
             # Node names are unique only within one function.
-            key = f"{node.function}/{node.name}" if node.function else ""
+            key = node.origin if node.origin != node.name else ""
             path = key if key and uses[node.name] > 1 else node.name
             tensor = Tensor(path, node.value.shape, node.value.dtype, node.value.storage, key=key)
             tensor.role = role_of_constant(tensor, node, flow)
@@ -223,9 +236,13 @@ def list_constants(graph: Graph, flow: Flow) -> dict[GraphNode, Tensor]:
     return tensors
 
 
-def notes_on(graph: Graph, tensors: list[Tensor]) -> list[str]:
+def variables_among(nodes: list[Node]) -> list[str]:
+    return [node.name for node in nodes if node.kind in VARIABLE]
+
+
+def notes_on(nodes: list[Node], tensors: list[Tensor]) -> list[str]:
     notes = []
-    if variables := graph.variables():
+    if variables := variables_among(nodes):
         notes.append(
             f"This graph is not frozen: the values of its {count(len(variables), 'variable')} ({some(variables)}) "
             "are not in the file, and the constants that initialise them are not trained weights. "
@@ -234,7 +251,7 @@ def notes_on(graph: Graph, tensors: list[Tensor]) -> list[str]:
     weights = [tensor for tensor in tensors if tensor.role == "weight"]
     if not weights:
         notes.append("This graph holds no weights.")
-    if folded := [node.name for node in graph.nodes if _shows_folding(node)]:
+    if folded := [node.name for node in nodes if _shows_folding(node)]:
         notes.append(f"Batch norm appears to have been folded away (see {some(folded, 3)}). {FOLD_ADVICE}")
     if quantised := [t.path for t in weights if t.dtype.kind == "int" and t.dtype.itemsize == 1]:
         notes.append(
@@ -244,7 +261,7 @@ def notes_on(graph: Graph, tensors: list[Tensor]) -> list[str]:
     return notes
 
 
-def _shows_folding(node: GraphNode) -> bool:
+def _shows_folding(node: Node) -> bool:
     if node.value:
         return _FOLDED_CONSTANT.search(node.name) is not None
-    return node.op in ("BiasAdd", "Add", "AddV2", "_FusedConv2D") and _FUSED_NORM.search(node.name) is not None
+    return node.kind in ("BiasAdd", "Add", "AddV2", "_FusedConv2D") and _FUSED_NORM.search(node.name) is not None

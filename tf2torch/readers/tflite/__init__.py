@@ -10,8 +10,8 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, some
+from tf2torch.graph.core import check_node_count
 from tf2torch.readers.graph_def.constants import FOLD_ADVICE
-from tf2torch.readers.graph_def.graph import check_node_count
 from tf2torch.readers.guards import check_expansion, explain_impostor
 from tf2torch.readers.protos import MAX_RANK
 from tf2torch.readers.storage import ConvertedStorage, UnreadableStorage

@@ -37,7 +37,7 @@ def is_external(tensor: Record) -> bool:
 
 def refused(shape: Shape, reason: str) -> StoredValue:
     advice = "Use the model that this file was converted from, or convert it again without that option."
-    return StoredValue(shape, _FLOAT32, UnreadableStorage(f"{reason}, which cannot be read. {advice}"))
+    return StoredValue("", shape, _FLOAT32, UnreadableStorage(f"{reason}, which cannot be read. {advice}"))
 
 
 def stored_value(
@@ -74,10 +74,10 @@ def stored_value(
         storage = DecodeOnceStorage(partial(_unpack, _vector(path, offset, size, "uint8"), shape, bits, signed))
 
     if quantisation and dtype.kind == "int" and quantisation.vector(_SCALE, 4)[1]:
-        return StoredValue(shape, _FLOAT32, _dequantised(path, quantisation, storage, shape, dtype))
+        return StoredValue("", shape, _FLOAT32, _dequantised(path, quantisation, storage, shape, dtype))
     if widen and dtype.kind == "float" and dtype.itemsize < 4:
-        return StoredValue(shape, _FLOAT32, ConvertedStorage(storage, dtype))
-    return StoredValue(shape, dtype, storage)
+        return StoredValue("", shape, _FLOAT32, ConvertedStorage(storage, dtype))
+    return StoredValue("", shape, dtype, storage)
 
 
 def _vector(path: Path, offset: int, count: int, dtype: str) -> Tensor:

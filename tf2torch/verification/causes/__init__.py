@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 
 _USUAL_EPSILONS = (1e-3, 1e-5, 1.001e-5, 1e-6, 1e-7, 1e-8, 1e-12, 1e-4)
 
@@ -16,7 +16,7 @@ class Guess:
     attempt: Callable[..., Any]  # for a layer: a changed module; between layers: gives the changed values
 
 
-def numbers_in(ops: Iterable[Op], setting: str) -> list[float]:
+def numbers_in(ops: Iterable[DataOp], setting: str) -> list[float]:
     """A setting's values in TensorFlow's ops, and their scalar constants, which is what an unfused op keeps."""
     found = []
     for op in ops:
@@ -25,7 +25,7 @@ def numbers_in(ops: Iterable[Op], setting: str) -> list[float]:
     return list(dict.fromkeys(float(f"{number:.6g}") for number in found))
 
 
-def epsilons_to_try(ops: Iterable[Op]) -> list[float]:
+def epsilons_to_try(ops: Iterable[DataOp]) -> list[float]:
     return list(
         dict.fromkeys([*(number for number in numbers_in(ops, "epsilon") if 0 < number < 0.5), *_USUAL_EPSILONS])
     )

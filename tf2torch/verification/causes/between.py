@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import arrangements
 from tf2torch.replay.tape import Step, Tape
@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def between_guesses(
-    tape: Tape, goal: int, history: list[Step], ops: list[Op], wanted: Tensor, flow: Flow
+    tape: Tape, goal: int, history: list[Step], ops: list[DataOp], wanted: Tensor, flow: Flow
 ) -> Iterator[Guess]:
     """`ops` are TensorFlow's on the same stretch, and `wanted` is what they gave."""
     slopes = [slope for slope in dict.fromkeys([*numbers_in(ops, "alpha"), 0.2, 0.3, 0.1, 0.01]) if 0 < slope < 1]

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, Unit
 from tf2torch.verification.causes import Guess, epsilons_to_try
 from tf2torch.verification.causes.padding import convolution_guesses, transposed_guesses
 from tf2torch.verification.causes.recurrent import recurrent_guesses
 
 
-def layer_guesses(unit: Unit, ops: list[Op], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
+def layer_guesses(unit: Unit, ops: list[DataOp], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
     """`ops` are TensorFlow's for this layer, then those that lead up to it."""
     module = unit.module
     if module.training and getattr(module, "running_mean", None) is not None:
@@ -44,7 +44,7 @@ def layer_guesses(unit: Unit, ops: list[Op], given: Tensor, expected: Tensor | N
     yield from _weight_layouts(unit)
 
 
-def _epsilons(unit: Unit, ops: list[Op]) -> Iterator[Guess]:
+def _epsilons(unit: Unit, ops: list[DataOp]) -> Iterator[Guess]:
     names = [
         name for name in ("eps", "epsilon", "variance_epsilon") if isinstance(getattr(unit.module, name, None), float)
     ]

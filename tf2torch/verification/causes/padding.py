@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.units import Unit
 from tf2torch.verification.causes import Guess
 
 
-def convolution_guesses(unit: Unit, ops: list[Op], given: Tensor, expected: Tensor) -> Iterator[Guess]:
+def convolution_guesses(unit: Unit, ops: list[DataOp], given: Tensor, expected: Tensor) -> Iterator[Guess]:
     module: Any = unit.module
     rank = len(module.kernel_size)
     sizes, wanted = given.shape[-rank:], expected.shape[-rank:]

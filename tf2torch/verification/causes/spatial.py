@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch import nn as tf_nn
-from tf2torch.frontends.trace import Op
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.tape import Step, Tape
 from tf2torch.verification.causes import epsilons_to_try
 
 Options = Iterator[tuple[str, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
 
 
-def spatial_options(tape: Tape, step: Step, ops: list[Op], wanted: Tensor) -> Options:
+def spatial_options(tape: Tape, step: Step, ops: list[DataOp], wanted: Tensor) -> Options:
     args, kwargs = tape.arguments_of(step)
     x, result = tape.values[step.inputs[0]], tape.values.get(step.outputs[0])
     if result is None or not x.is_floating_point():
@@ -66,7 +66,7 @@ def spatial_options(tape: Tape, step: Step, ops: list[Op], wanted: Tensor) -> Op
         yield "flatten_order", fix, lambda: x.reshape(result.movedim(1, -1).shape).movedim(-1, 1)
 
 
-def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[Op]) -> Options:
+def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[DataOp]) -> Options:
     rank = int(name[len("max_pool")])
     own = (name[:3].title(), given["kernel_size"], given.get("stride") or given["kernel_size"])
     recorded = [

@@ -1,0 +1,91 @@
+"""What each op is. TensorFlow's ops are spelled `LikeThis`, and TFLite's `LIKE_THIS`."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+
+class Ops:
+    """The ops whose whole name fits one of some patterns, which allow for versions such as `V2`."""
+
+    def __init__(self, *patterns: str | Ops) -> None:
+        self._pattern: str = "|".join(p._pattern if isinstance(p, Ops) else "|".join(p.split()) for p in patterns)
+        # Compiled on first use, since listing a checkpoint needs few of them.
+        self._fits = lru_cache(maxsize=4096)(lambda kind: re.fullmatch(rf"(?:{self._pattern})(V\d)?", kind) is not None)
+
+    def __contains__(self, kind: str) -> bool:
+        return self._fits(kind)
+
+
+CONSTANT = Ops("Const HostConst")
+VARIABLE = Ops("Variable VarHandleOp AutoReloadVariable VAR_HANDLE")
+PLACEHOLDER = Ops("Placeholder PlaceholderWithDefault")
+
+# Ops that give out their first input.
+PASSES_THROUGH = Ops(
+    "Identity IdentityN RefIdentity StopGradient PreventGradient Snapshot EnsureShape CheckNumerics",
+    "PlaceholderWithDefault GuaranteeConst Print",
+)
+KEEPS_VALUES = Ops(PASSES_THROUGH, "ReadVariableOp Cast READ_VARIABLE CAST")
+RESHAPES = Ops("Reshape ExpandDims Squeeze Transpose RESHAPE EXPAND_DIMS SQUEEZE TRANSPOSE")
+QUANTISES = Ops(r"Dequantize QuantizeAndDequantize FakeQuantWithMinMax(Args|Vars|VarsPerChannel) (DE)?QUANTIZE")
+REARRANGES = Ops(KEEPS_VALUES, RESHAPES, "StridedSlice Slice Split SplitV Unpack Pack Concat Tile Reverse Unique")
+READS_SHAPE = Ops(
+    "Shape ShapeN Size Rank ZerosLike OnesLike VariableShape TensorArraySize TensorListLength TensorListElementShape",
+    "SHAPE RANK ZEROS_LIKE",
+)
+
+# Ops that take weights.
+GATHER = Ops("Gather ResourceGather GATHER EMBEDDING_LOOKUP")
+LOOKS_UP_ROWS = Ops(GATHER, r"\w*Gather\w* Slice StridedSlice")
+CONTRACTS = Ops(r"\w*MatMul Einsum FULLY_CONNECTED BATCH_MATMUL")
+CONVOLVES = Ops(r"\w*Conv[23][Dd]\w* Conv \w*CONV(_[23]D)?(_TRANSPOSE)?")
+BATCH_NORM = Ops(r"\w*BatchNorm\w*")
+RECURRENT = Ops(r"\w*(LSTM|GRU|RNN)\w*")
+_NORM_INPUTS = {1: "gamma", 2: "beta", 3: "moving_mean", 4: "moving_variance"}
+# What Keras calls the weight at each position, where an op has a place for one.
+WEIGHT_INPUTS = {
+    **{op: {1: "kernel"} for op in ("MatMul", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2")},
+    "_FusedMatMul": {1: "kernel", 2: "bias"},
+    "_FusedConv2D": {1: "kernel", 2: "bias"},
+    "DepthwiseConv2dNative": {1: "depthwise_kernel"},
+    "FusedDepthwiseConv2dNative": {1: "depthwise_kernel", 2: "bias"},
+    "BiasAdd": {1: "bias"},
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _NORM_INPUTS),
+}
+
+# Ops that have branches or bodies. TF1 builds both of Switch and Merge nodes.
+CALL = Ops("(Stateful)?PartitionedCall")
+WHILE = Ops("(Stateless)?While WHILE")
+BRANCHES = Ops("(Stateless)?(If|Case) IF")
+SWITCH, MERGE = Ops("(Ref)?Switch"), Ops("(Ref)?Merge")
+ENTER, EXIT, BACK_EDGE = Ops("(Ref)?Enter"), Ops("(Ref)?Exit"), Ops("(Ref)?NextIteration")
+# The attributes that name a body, and how many of the op's inputs come before the body's arguments.
+BODIES = {"f": 0, "body": 0, "cond": 0, "then_branch": 1, "else_branch": 1, "branches": 1}
+CARRIES = Ops(KEEPS_VALUES, SWITCH, ENTER)  # its first input, also into a TF1 branch or loop
+
+TAKES_KERNEL = Ops(CONTRACTS, CONVOLVES, BATCH_NORM, RECURRENT, WHILE, BRANCHES, ENTER, "BiasAdd")
+# A weight that reaches any other op is a table, which is only added, joined or looked up.
+MULTIPLIES = Ops(CONTRACTS, CONVOLVES, BATCH_NORM, RECURRENT, WHILE, CALL, r"Mul\w* \w*Div\w* MUL DIV")
+
+# Ops that have state.
+ASSIGNS = Ops("Assign AssignVariableOp ASSIGN_VARIABLE")
+UPDATES = Ops(r"(Resource)?(Sparse)?Apply\w+")  # an optimizer's step
+RANDOM = Ops(r"(Stateless)?(Random|TruncatedNormal|Multinomial)\w* ParameterizedTruncatedNormal")
+LOOKUP_TABLE = Ops(r"\w*(HashTable|LookupTable)\w*")
+TENSOR_ARRAY_FLOW = Ops("TensorArray(Scatter|Write|Split|Unpack)?")  # its float stands for the list
+# Any other op with state may reach outside the process.
+KEEPS_STATE_INSIDE = Ops(
+    VARIABLE,
+    RANDOM,
+    WHILE,
+    BRANCHES,
+    CALL,
+    r"VarIsInitializedOp VariableShape ReadVariableOp Assign\w* Resource(Gather|Scatter)\w* Rng\w+ TensorArray\w*",
+    r"Stack(Push|Pop|Close)? Assert Print(?!V2) CudnnRNN\w*",
+)
+REACHES_OUT = Ops(
+    r".*(PyFunc|File|Dataset|Reader|Checkpoint|Rpc|Remote|Send|Recv|CandidateSampler).*",
+    r"(Save|Restore|Debug|ImmutableConst|Abort|LoadAndRemap|GenerateVocab|XlaCallModule).*",
+)
