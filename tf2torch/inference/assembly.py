@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from tf2torch.checkpoint import Checkpoint, Node
-from tf2torch.inference.candidates import Way, place_of, ways_of
-from tf2torch.inference.layers import Destination, Link, Origin, Pairs, links_of
-from tf2torch.inference.layout_context import Clues
-from tf2torch.inference.origins import read_with
+from tf2torch.inference.candidates import Candidate, candidates_of, place_of
+from tf2torch.inference.layers import Link, Pairs, SourceLayer, TargetLayer, links_of
+from tf2torch.inference.layout_context import LayoutContext
 from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.source_layers import read_with
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
@@ -34,27 +34,27 @@ class Assembly:
 
 
 class Assembler:
-    def __init__(self, checkpoint: Checkpoint, clues: Clues) -> None:
-        self._checkpoint, self._clues = checkpoint, clues
-        self._ways: dict[Link, list[Way] | str] = {}
+    def __init__(self, checkpoint: Checkpoint, context: LayoutContext) -> None:
+        self._checkpoint, self._context = checkpoint, context
+        self._ways: dict[Link, list[Candidate] | str] = {}
 
-    def ways(self, link: Link) -> list[Way]:
+    def conversions(self, link: Link) -> list[Candidate]:
         if link not in self._ways:
             try:
-                self._ways[link] = ways_of(link, self._clues)
+                self._ways[link] = candidates_of(link, self._context)
             except Misfit as misfit:
                 self._ways[link] = str(misfit)
         found = self._ways[link]
         return [] if isinstance(found, str) else found
 
-    def assemble(self, pairs: Pairs, chosen: Mapping[Destination, int]) -> Assembly:
+    def assemble(self, pairs: Pairs, chosen: Mapping[TargetLayer, int]) -> Assembly:
         """`chosen` has the number of a link's way, under one of its destinations."""
-        assembly, additions = Assembly(), dict[Origin, RuleText]()
+        assembly, additions = Assembly(), dict[SourceLayer, RuleText]()
         for link in links_of(pairs):
-            ways, number = self.ways(link), max(chosen.get(layer, 0) for layer in link.destinations)
-            way = ways[number if number < len(ways) else 0] if ways else Way([])
+            conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.destinations)
+            way = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
             assembly.rules[link] = way.rules
-            assembly.misfits |= {} if ways else {link: str(self._ways[link])}
+            assembly.misfits |= {} if conversions else {link: str(self._ways[link])}
             for norm, path in way.folds.items():
                 additions.setdefault(norm, {})["with"] = {"fold_bias": path}
             for norm, ops in way.reorders.items():
@@ -75,7 +75,7 @@ class Assembler:
                     assembly.misfits.pop(link, None)
         return assembly
 
-    def _without_wrappers(self, rule: RuleText, cell: Origin) -> RuleText:
+    def _without_wrappers(self, rule: RuleText, cell: SourceLayer) -> RuleText:
         for depth in range(len(cell.route) - 1, 0, -1):
             shorter = {**rule, "from": self._checkpoint.separator.join(cell.route[:depth])}
             if "cell" not in cell.route[depth] or not self._takes_just(shorter, [cell]):
@@ -121,11 +121,13 @@ class Assembler:
         except (Misfit, ShapeError):
             return {}
 
-    def _takes_just(self, rule: RuleText, origins: Sequence[Origin]) -> bool:
+    def _takes_just(self, rule: RuleText, origins: Sequence[SourceLayer]) -> bool:
         taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
         return taken == {tensor for origin in origins for tensor in origin.tensors.values()}
 
-    def _fits_exactly(self, rule: RuleText, origins: Sequence[Origin], destinations: Sequence[Destination]) -> bool:
+    def _fits_exactly(
+        self, rule: RuleText, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]
+    ) -> bool:
         wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}
         written, renames = {}, rule.get("rename", {})
         for name, value in self._read(rule).items():

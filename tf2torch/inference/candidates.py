@@ -11,11 +11,11 @@ from torch import nn
 
 from tf2torch.common.boxes import Shape
 from tf2torch.common.text import shared_depth
-from tf2torch.inference.layers import Destination, Link, Origin
-from tf2torch.inference.layout_context import Clues
-from tf2torch.inference.origins import read_with
+from tf2torch.inference.layers import Link, SourceLayer, TargetLayer
+from tf2torch.inference.layout_context import LayoutContext
 from tf2torch.inference.proposal import RuleText
 from tf2torch.inference.reshaping import Ops, rearrange, reorder_blocks, reshapings
+from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import Misfit, Supplied
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 class Draft:
     """Raises what the recipe raises. `fault` says why the result does not fit the torch layer, if it does not."""
 
-    def __init__(self, link: Link, reading: Reading, clues: Clues) -> None:
+    def __init__(self, link: Link, reading: Reading, context: LayoutContext) -> None:
         self.reading, self._link = reading, link
         self._origins, self._destinations = link.origins, link.destinations
         self._keys = [_keys(layer) for layer in self._destinations]
@@ -45,12 +45,12 @@ class Draft:
             | {name: origin.tensors[path].shape for name, path in loose.items()}
             for tensors, origin, loose in zip(made, self._origins, self._loose, strict=True)
         ]
-        self.folds: dict[Origin, str] = {}
+        self.folds: dict[SourceLayer, str] = {}
         self.layouts: list[Ops] = [[]]  # for the main tensor
         self.joined_shape: Shape = ()
         self.shapes_fit = False
         self._reshapings: dict[str, Ops] = {}
-        self.fault = self._check_alike(shapes) or self._fit_shapes(shapes) or self._fit_names(shapes[0], clues)
+        self.fault = self._check_alike(shapes) or self._fit_shapes(shapes) or self._fit_names(shapes[0], context)
 
     def _check_alike(self, shapes: list[dict[str, Shape]]) -> str:
         sources = {(*held, "", *loose) for held, loose in zip(shapes, self._loose, strict=True)}
@@ -84,14 +84,14 @@ class Draft:
         self.shapes_fit = bool(self._reshapings)
         return "" if self.shapes_fit else "they are different kinds of layer"
 
-    def _fit_names(self, shapes: dict[str, Shape], clues: Clues) -> str:
+    def _fit_names(self, shapes: dict[str, Shape], context: LayoutContext) -> str:
         keys, origin = self._keys[0], self._origins[0]
         for name in (name for name in shapes if name not in keys and name not in self._supplied):
-            if name == "bias" and len(self._link.pairs) == 1 and (norm := clues.norm_after(origin)):
+            if name == "bias" and len(self._link.pairs) == 1 and (norm := context.norm_after(origin)):
                 self.folds[norm] = self._loose[0].get("bias", origin.name)
             else:
                 advice = ". If a batch norm follows it, add `omit: bias`, and `fold_bias` there" * (
-                    name == "bias" and not clues.is_recorded
+                    name == "bias" and not context.is_recorded
                 )
                 return f"it has a {name}, and the torch layer has none{advice}"
         is_norm = origin.family == "batch_norm"
@@ -151,7 +151,7 @@ class Draft:
         return rule | {key: value for key, value in extras.items() if value}
 
 
-def _keys(layer: Destination) -> dict[str, str]:
+def _keys(layer: TargetLayer) -> dict[str, str]:
     """A recurrent recipe writes torch's own names, suffixes and all."""
     return {key.rpartition(".")[2]: key for key in layer.members} if layer.family == "recurrent" else layer.keys
 
@@ -164,7 +164,7 @@ def place_of(names: dict[str, str]) -> tuple[str, dict[str, str]]:
     return ".".join(next(iter(routes.values()))[:depth]), within
 
 
-def _all_loose(origin: Origin) -> dict[str, str]:
+def _all_loose(origin: SourceLayer) -> dict[str, str]:
     if origin.family == "batch_norm":
         return origin.loose
     is_only_a_bias = origin.has_bias and len(origin.tensors) == 1
@@ -182,34 +182,34 @@ _EQUATIONS = {
 
 
 @dataclass
-class Way:
+class Candidate:
     rules: list[RuleText]
     doubt: str = ""  # what sets it apart from the first way
     is_unlikely: bool = False  # taken only if recorded values prove it
-    folds: dict[Origin, str] = field(default_factory=dict)  # batch norms that must take in a bias, and its path
-    reorders: dict[Origin, Ops] = field(default_factory=dict)  # norms on the same flattened axis
+    folds: dict[SourceLayer, str] = field(default_factory=dict)  # batch norms that must take in a bias, and its path
+    reorders: dict[SourceLayer, Ops] = field(default_factory=dict)  # norms on the same flattened axis
 
 
-def ways_of(link: Link, clues: Clues) -> list[Way]:
+def candidates_of(link: Link, context: LayoutContext) -> list[Candidate]:
     """The likeliest first. Raises Misfit, with the reason, if there is none."""
     if not link.is_whole or min(len(link.origins), len(link.destinations)) > 1:
         raise Misfit("the two models fuse these layers differently")
     reasons: list[tuple[int, str]] = []
     for reading in _readings(link.origins[0], link.destinations[0]):
         try:
-            draft = Draft(link, reading, clues)
+            draft = Draft(link, reading, context)
         except ShapeError as error:  # the right recipe, and it has advice
             reasons.append((0, str(error).rstrip(".")))
         except Misfit:
             continue
         else:
             if not draft.fault:
-                return list(_variants(draft, link, clues))
+                return list(_variants(draft, link, context))
             reasons.append((1 if draft.shapes_fit else 2, draft.fault))
     raise Misfit(min(reasons, key=lambda reason: reason[0])[1] if reasons else "they are different kinds of layer")
 
 
-def _readings(origin: Origin, destination: Destination) -> Iterator[Reading]:
+def _readings(origin: SourceLayer, destination: TargetLayer) -> Iterator[Reading]:
     module = destination.module
     if origin.family != destination.family:
         return
@@ -237,7 +237,7 @@ def _readings(origin: Origin, destination: Destination) -> Iterator[Reading]:
         yield Reading("", {})
 
 
-def _recurrent_readings(origin: Origin, destination: Destination) -> Iterator[Reading]:
+def _recurrent_readings(origin: SourceLayer, destination: TargetLayer) -> Iterator[Reading]:
     place: dict[str, Any] = {"cell": True} if destination.members[0].endswith(("_ih", "_hh")) else {}
     place |= {"index": destination.stage} if destination.stage else {}
     place |= {"reverse": True} if destination.role == "backward" else {}
@@ -250,9 +250,9 @@ def _recurrent_readings(origin: Origin, destination: Destination) -> Iterator[Re
     yield Reading("conv_lstm", {})
 
 
-def _variants(draft: Draft, link: Link, clues: Clues) -> Iterator[Way]:
-    def way(doubt: str = "", is_unlikely: bool = False, **changes: Any) -> Way:
-        return Way(draft.rules(**changes), doubt, is_unlikely, draft.folds)
+def _variants(draft: Draft, link: Link, context: LayoutContext) -> Iterator[Candidate]:
+    def way(doubt: str = "", is_unlikely: bool = False, **changes: Any) -> Candidate:
+        return Candidate(draft.rules(**changes), doubt, is_unlikely, draft.folds)
 
     origin, destination, recipe = link.origins[0], link.destinations[0], draft.reading.recipe
     is_transposed = hasattr(destination.module, "nf")  # transformers' Conv1D keeps TensorFlow's layout
@@ -264,22 +264,22 @@ def _variants(draft: Draft, link: Link, clues: Clues) -> Iterator[Way]:
     if recipe == "lstm" and not any("recurrent" in name for name in origin.tensors):
         yield way("its forget bias", True, options={"forget_bias": 0})
     if recipe in ("lstm", "gru", "rnn") and not destination.stage:
-        for shape in clues.flattened(origin, draft.joined_shape[1]):
+        for shape in context.flattened(origin, draft.joined_shape[1]):
             yield way("whether it follows a Reshape", columns=[rearrange("o (s c) -> o (c s)", c=shape[-1])])
     if recipe not in ("dense", "einsum_dense") or not origin.rows:
         return
     if recipe == "dense" and len(destination.shape) == 2:
-        for shape in clues.flattened(origin, draft.joined_shape[1]):
+        for shape in context.flattened(origin, draft.joined_shape[1]):
             found = way("whether it follows a Flatten", options={"flatten": shape if len(shape) > 1 else shape[0]})
-            found.reorders = dict.fromkeys(clues.norms_beside(origin, is_after=False), _channels_first(shape[-1]))
+            found.reorders = dict.fromkeys(context.norms_beside(origin, is_after=False), _channels_first(shape[-1]))
             yield found
-        for start, shape in clues.flattened_among_others(origin):
+        for start, shape in context.flattened_among_others(origin):
             yield way("whether it follows a Flatten", options={"flatten": shape, "flatten_start": start})
-        for channels in clues.unflattened(origin) if len(link.pairs) == 1 else []:
+        for channels in context.unflattened(origin) if len(link.pairs) == 1 else []:
             found = way("how its output is reshaped", rows=_channels_first(channels))
-            found.reorders = dict.fromkeys(clues.norms_beside(origin, is_after=True), _channels_first(channels))
+            found.reorders = dict.fromkeys(context.norms_beside(origin, is_after=True), _channels_first(channels))
             yield found
-    for rows in _fused_orders(link, clues, draft.joined_shape):
+    for rows in _fused_orders(link, context, draft.joined_shape):
         yield way("the order of its rows", True, rows=rows)
 
 
@@ -287,16 +287,16 @@ def _channels_first(channels: int) -> Ops:
     return [rearrange("(s c) ... -> (c s) ...", c=channels)]
 
 
-def _fused_orders(link: Link, clues: Clues, shape: Shape) -> Iterator[Ops]:
+def _fused_orders(link: Link, context: LayoutContext, shape: Shape) -> Iterator[Ops]:
     """Fused projections lie one after the other, in any order, or else head by head."""
     origin, parts = link.origins[0], len(link.pairs)
-    if not clues.is_recorded or len({target.rows for target, _ in link.pairs}) > 1:
+    if not context.is_recorded or len({target.rows for target, _ in link.pairs}) > 1:
         return
     orders: list[Ops] = [[]]  # the search among siblings orders the parts of a layer that was cut
-    if parts == 1 and len(shape) == 2 and shape[0] == 3 * shape[1] and clues.head_counts(origin, shape[1]):
+    if parts == 1 and len(shape) == 2 and shape[0] == 3 * shape[1] and context.head_counts(origin, shape[1]):
         parts, orders = 3, [reorder_blocks(list(order)) for order in permutations(range(3))]
         yield from orders[1:]
-    for heads in clues.head_counts(origin, shape[0] // parts) if parts > 1 else []:
+    for heads in context.head_counts(origin, shape[0] // parts) if parts > 1 else []:
         for order in orders:
             if len(link.origins) == 1:
                 yield [rearrange("(h t d) ... -> (t h d) ...", h=heads, t=parts), *order]

@@ -23,8 +23,8 @@ from tf2torch.plan.expr import Expr
 from tf2torch.replay.call import Call
 from tf2torch.replay.feeding import first_run
 from tf2torch.replay.measure import relative_error
-from tf2torch.replay.patched_run import Feed, ForcedRun, Subject
-from tf2torch.replay.units import Unit, find_units
+from tf2torch.replay.patched_run import Feed, PatchedRun, Subject
+from tf2torch.replay.units import MappedModule, find_units
 from tf2torch.verification.outputs import pair_outputs
 from tf2torch.verification.report import Finding
 
@@ -34,7 +34,7 @@ WORST = 2.0
 Errors = Mapping[Hashable, float]  # by ("output" or "input", a part of the source), and by the model's outputs
 
 
-class Bench:
+class Evaluator:
     def __init__(self, subject: Subject, checkpoint: Checkpoint, ignored: Collection[Stored]) -> None:
         self._subject, self._checkpoint, self._ignored = subject, checkpoint, ignored
         self._keys = state_of(subject.model).keys()
@@ -71,9 +71,11 @@ class Bench:
         return errors
 
 
-class _Trial(ForcedRun):
+class _Trial(PatchedRun):
     def __init__(self, subject: Subject, feed: Feed, stop_at_fault: bool = False) -> None:
-        self.errors: dict[Unit, tuple[float, float]] = {}  # of its output, and of its input where that was needed
+        self.errors: dict[
+            MappedModule, tuple[float, float]
+        ] = {}  # of its output, and of its input where that was needed
         super().__init__(subject, feed, stop_at_fault=stop_at_fault, lenient=True)
 
     def _check(self, call: Call, finding: Finding) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import nearest
-from tf2torch.inference.layers import Destination, Origin
+from tf2torch.inference.layers import SourceLayer, TargetLayer
 
 Hint = tuple[str, str]
 
@@ -24,7 +24,7 @@ def parse_hints(given: str | Iterable[str] | Mapping[str, str]) -> list[Hint]:
 
 
 def mark_hinted(
-    hints: Sequence[Hint], checkpoint: Checkpoint, origins: Sequence[Origin], destinations: Sequence[Destination]
+    hints: Sequence[Hint], checkpoint: Checkpoint, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]
 ) -> None:
     for number, (source, target) in enumerate(hints):
         nodes = (namespace.find(checkpoint.split(source)) for namespace in checkpoint.namespaces())

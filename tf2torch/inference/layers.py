@@ -40,7 +40,7 @@ class Layer:
 
 
 @dataclass(eq=False, kw_only=True)
-class Origin(Layer):
+class SourceLayer(Layer):
     """A layer of the source."""
 
     node: Node
@@ -55,7 +55,7 @@ class Origin(Layer):
 
 
 @dataclass(eq=False, kw_only=True)
-class Destination(Layer):
+class TargetLayer(Layer):
     """A layer of the torch model."""
 
     module: Any
@@ -122,11 +122,11 @@ class Link:
     pairs: tuple[tuple[Part, Part], ...]  # in the order of the fused layer's rows
 
     @property
-    def destinations(self) -> list[Destination]:
+    def destinations(self) -> list[TargetLayer]:
         return list(dict.fromkeys(target.layer for target, _ in self.pairs))
 
     @property
-    def origins(self) -> list[Origin]:
+    def origins(self) -> list[SourceLayer]:
         return list(dict.fromkeys(source.layer for _, source in self.pairs))
 
     @property

@@ -10,7 +10,7 @@ from math import prod
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.boxes import Shape
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.inference.layers import Destination, Origin
+from tf2torch.inference.layers import SourceLayer, TargetLayer
 from tf2torch.replay.flow import Flow
 
 _VALUES_NEARBY = 16
@@ -19,18 +19,18 @@ _KIND = re.compile(r"[/_]?(conv(\dd)?|batch_?norm(alization)?|bn|norm|dense|fc)"
 _KERAS_NAME = re.compile(r"(conv\dd|dense|batch_normalization)(_\d+)?")
 
 
-class Clues:
+class LayoutContext:
     """From sizes alone."""
 
     is_recorded = False
 
-    def __init__(self, origins: Sequence[Origin] = (), destinations: Sequence[Destination] = ()) -> None:
+    def __init__(self, origins: Sequence[SourceLayer] = (), destinations: Sequence[TargetLayer] = ()) -> None:
         self._dense = [origin for origin in origins if len(origin.shape) == 2 and origin.family == "plain"]
         self._convolutions = [origin for origin in origins if len(origin.shape) > 2 and not origin.compound]
         self._convolutions += [origin for origin in origins if origin.role == "pointwise"]
         self._widths = {origin.rows for origin in self._convolutions}
         self._widths |= {w for o in origins if o.family == "recurrent" for w in _recurrent_widths(o)}
-        self._norms: dict[str, list[Origin]] = {}
+        self._norms: dict[str, list[SourceLayer]] = {}
         for norm in (origin for origin in origins if origin.recipes == ("batch_norm",)):
             self._norms.setdefault(_stem(norm), []).append(norm)
         self._is_generative = any(getattr(layer.module, "transposed", False) for layer in destinations)
@@ -38,7 +38,7 @@ class Clues:
     def is_depthwise(self, kernel: Tensor) -> bool:
         return bool(re.search(r"depthwise|(?<![a-z])dw", f"{kernel.path} {kernel.name}".lower()))
 
-    def flattened(self, dense: Origin, inputs: int) -> list[list[int]]:
+    def flattened(self, dense: SourceLayer, inputs: int) -> list[list[int]]:
         """Shapes, or just channels, that its input may have had before a Flatten."""
         feeds_it = (other.rows == inputs != other.size // other.rows != dense.rows for other in self._dense)
         if not self._convolutions or inputs in self._widths or any(feeds_it):
@@ -48,34 +48,34 @@ class Clues:
         channels = dict.fromkeys(layer.rows for layer in reversed(self._convolutions))
         return [[count] for count in channels if count > 1 and inputs % count == 0][:_MAX_GUESSES]
 
-    def flattened_among_others(self, dense: Origin) -> list[tuple[int, list[int]]]:
+    def flattened_among_others(self, dense: SourceLayer) -> list[tuple[int, list[int]]]:
         """Where a flattened part of its input starts, and the shape that it had."""
         return []
 
-    def unflattened(self, dense: Origin) -> list[int]:
+    def unflattened(self, dense: SourceLayer) -> list[int]:
         """Channel counts that its output may be reshaped to."""
         if not self._is_generative or any(other.size == other.rows * dense.rows for other in self._dense):
             return []
         channels = dict.fromkeys(size for layer in self._convolutions for size in layer.shape[:-3:-1])
         return [count for count in channels if 1 < count < dense.rows and dense.rows % count == 0][:_MAX_GUESSES]
 
-    def norms_beside(self, dense: Origin, is_after: bool) -> list[Origin]:
+    def norms_beside(self, dense: SourceLayer, is_after: bool) -> list[SourceLayer]:
         """A norm that stands between it and a Flatten or a Reshape."""
         return []
 
-    def head_counts(self, origin: Origin, width: int) -> list[int]:
+    def head_counts(self, origin: SourceLayer, width: int) -> list[int]:
         return []
 
-    def norm_after(self, origin: Origin) -> Origin | None:
+    def norm_after(self, origin: SourceLayer) -> SourceLayer | None:
         """The batch norm that alone takes its output, with nothing in between. Here, the one named after it."""
         norms = [norm for norm in self._norms.get(_stem(origin), []) if norm.size == origin.rows]
         return norms[0] if len(norms) == 1 and _stem(origin) else None
 
 
-class RecordedClues(Clues):
+class RecordedLayoutContext(LayoutContext):
     is_recorded = True
 
-    def __init__(self, flow: Flow, origins: Sequence[Origin] = ()) -> None:
+    def __init__(self, flow: Flow, origins: Sequence[SourceLayer] = ()) -> None:
         super().__init__()
         self._flow = flow
         self._holders = {path: origin for origin in origins for path in origin.members}
@@ -84,7 +84,7 @@ class RecordedClues(Clues):
         users = self._flow.users.get(kernel.path)
         return "Depthwise" in users[0].kind if users else super().is_depthwise(kernel)
 
-    def _values_near(self, origin: Origin, is_after: bool) -> list[str]:
+    def _values_near(self, origin: SourceLayer, is_after: bool) -> list[str]:
         flow, users = self._flow, self._flow.users.get(origin.members[0], [])[:1]
         if is_after:
             return list(
@@ -92,30 +92,30 @@ class RecordedClues(Clues):
             )
         return list(islice(flow.upstream([value for op in users for value in op.inputs]), _VALUES_NEARBY))
 
-    def _ops_near(self, origin: Origin, is_after: bool) -> list[DataOp]:
+    def _ops_near(self, origin: SourceLayer, is_after: bool) -> list[DataOp]:
         flow, values = self._flow, self._values_near(origin, is_after)
         if is_after:
             return [op for value in values for op in flow.consumers.get(value, [])]
         return [flow.producer[value] for value in values if value in flow.producer]
 
-    def _shapes_near(self, origin: Origin, is_after: bool) -> list[Shape]:
+    def _shapes_near(self, origin: SourceLayer, is_after: bool) -> list[Shape]:
         layers = (origin, *self.norms_beside(origin, is_after))
         values = (value for layer in layers for value in self._values_near(layer, is_after))
         return [self._flow.shapes[value] for value in values if value in self._flow.shapes]
 
-    def norms_beside(self, dense: Origin, is_after: bool) -> list[Origin]:
+    def norms_beside(self, dense: SourceLayer, is_after: bool) -> list[SourceLayer]:
         if not dense.rows:
             return []
         width = dense.rows if is_after else dense.size // dense.rows
         near = {self._holders.get(path) for op in self._ops_near(dense, is_after) for path in self._flow.weights[op]}
         return [n for n in near if n and n.shape == (width,) and {"batch_norm", "layer_norm"} & set(n.recipes)][:1]
 
-    def flattened(self, dense: Origin, inputs: int) -> list[list[int]]:
+    def flattened(self, dense: SourceLayer, inputs: int) -> list[list[int]]:
         if any(re.search("MatMul|Einsum", op.kind) and not op.weights for op in self._ops_near(dense, False)[:4]):
             return []  # attention's heads, which every framework joins alike
         return _merged_axes(self._shapes_near(dense, is_after=False), inputs)
 
-    def flattened_among_others(self, dense: Origin) -> list[tuple[int, list[int]]]:
+    def flattened_among_others(self, dense: SourceLayer) -> list[tuple[int, list[int]]]:
         flow, found = self._flow, []
         for op in (op for op in self._ops_near(dense, False)[:4] if op.kind.startswith("Concat")):
             widths = [flow.shapes.get(value, (0,))[-1:] or (0,) for value in op.inputs]
@@ -126,19 +126,19 @@ class RecordedClues(Clues):
                     found += [(start, shape) for shape in _merged_axes(shapes, widths[number][0])]
         return found
 
-    def unflattened(self, dense: Origin) -> list[int]:
+    def unflattened(self, dense: SourceLayer) -> list[int]:
         following = (op for layer in (dense, *self.norms_beside(dense, True)) for op in self._ops_near(layer, True))
         if any(re.search("MatMul|Einsum", op.kind) and not op.weights for op in following):
             return []
         shapes = _merged_axes(self._shapes_near(dense, is_after=True), dense.rows)
         return list(dict.fromkeys(shape[-1] for shape in shapes))
 
-    def head_counts(self, origin: Origin, width: int) -> list[int]:
+    def head_counts(self, origin: SourceLayer, width: int) -> list[int]:
         shapes = (shape[-3:] for shape in self._shapes_near(origin, is_after=True) if len(shape) > 3)
         sizes = dict.fromkeys(size for shape in shapes for size in shape)
         return [size for size in sizes if 1 < size < width and width % size == 0][:_MAX_GUESSES]
 
-    def norm_after(self, origin: Origin) -> Origin | None:
+    def norm_after(self, origin: SourceLayer) -> SourceLayer | None:
         flow = self._flow
         values = [value for op in flow.users.get(origin.members[-1], []) for value in op.outputs]
         takers = [op for value in values for op in flow.consumers.get(value, [])]
@@ -151,7 +151,7 @@ class RecordedClues(Clues):
         return norm if norm and norm.recipes == ("batch_norm",) and norm.size == origin.rows else None
 
 
-def _stem(origin: Origin) -> str:
+def _stem(origin: SourceLayer) -> str:
     """`block1` for both `block1_conv` and `block1_bn`. Keras' own numbers count each kind apart, so they give none."""
     if _KERAS_NAME.fullmatch(origin.route[-1] if origin.route else ""):
         return "/".join(origin.route[:-1])
@@ -163,6 +163,6 @@ def _merged_axes(shapes: Sequence[Shape], size: int) -> list[list[int]]:
     return [list(ending) for ending in endings if prod(ending) == size and 1 < ending[-1] < size][:_MAX_GUESSES]
 
 
-def _recurrent_widths(cell: Origin) -> set[int]:
+def _recurrent_widths(cell: SourceLayer) -> set[int]:
     units = {tensor.shape[0] for name, tensor in cell.tensors.items() if "recurrent" in name}
     return units | {2 * count for count in units}

@@ -14,16 +14,16 @@ from tf2torch.frontends.trace import Trace
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Pairing
 from tf2torch.inference.by_name import Naming, given_name, pair_by_name
-from tf2torch.inference.destinations import find_destinations
-from tf2torch.inference.evaluation import Bench
+from tf2torch.inference.evaluation import Evaluator
 from tf2torch.inference.hints import Hint, mark_hinted
-from tf2torch.inference.layers import Destination, Origin, Part, links_of
-from tf2torch.inference.layout_context import Clues, RecordedClues
-from tf2torch.inference.origins import find_origins
+from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, links_of
+from tf2torch.inference.layout_context import LayoutContext, RecordedLayoutContext
 from tf2torch.inference.proposal import Proposal, RuleText
-from tf2torch.inference.proposing import Account, map_statistics
+from tf2torch.inference.proposing import ProposalBuilder, map_statistics
 from tf2torch.inference.runs import tensorflow_run, torch_run
-from tf2torch.inference.tie_breaking import Settler
+from tf2torch.inference.source_layers import find_source_layers
+from tf2torch.inference.target_layers import find_target_layers
+from tf2torch.inference.tie_breaking import TieBreaker
 from tf2torch.inference.wiring import Run, cut_fused, wire, with_biases_joined
 from tf2torch.replay.flow import Flow
 from tf2torch.verification.comparison import running
@@ -44,13 +44,13 @@ _REASONS = {  # by whether the best order is exact, and whether it goes against 
 
 @dataclass
 class _Sides:
-    origins: list[Origin]
-    destinations: list[Destination]
+    origins: list[SourceLayer]
+    destinations: list[TargetLayer]
     source_run: Run = field(default_factory=Run)
     torch_run: Run = field(default_factory=Run)
-    buffers: list[Destination] = field(default_factory=list)  # of the torch model's own making
-    preprocessing: list[Origin] = field(default_factory=list)
-    statistics: dict[Origin, list[Destination]] = field(default_factory=dict)  # buffers that may hold those
+    buffers: list[TargetLayer] = field(default_factory=list)  # of the torch model's own making
+    preprocessing: list[SourceLayer] = field(default_factory=list)
+    statistics: dict[SourceLayer, list[TargetLayer]] = field(default_factory=dict)  # buffers that may hold those
 
     def __post_init__(self) -> None:
         self.rewire()
@@ -70,9 +70,9 @@ class _Sides:
         self.destinations = [layer for layer in self.destinations if layer not in apart]
         self.origins = [layer for layer in self.origins if layer not in self.preprocessing]
 
-    def proposal(self, account: Account, is_right: Callable[[list[RuleText]], bool]) -> Proposal:
+    def proposal(self, builder: ProposalBuilder, is_right: Callable[[list[RuleText]], bool]) -> Proposal:
         skipped = [origin for origin in self.preprocessing if not self.statistics[origin]]
-        proposal = account.proposal(self.targets, self.sources, self.buffers, skipped)
+        proposal = builder.proposal(self.targets, self.sources, self.buffers, skipped)
         for origin in (origin for origin in self.preprocessing if self.statistics[origin]):
             map_statistics(origin, self.statistics[origin], is_right, proposal)
         return proposal
@@ -92,46 +92,48 @@ def _normalises_input(part: Part) -> bool:
     return part.layer.loose.keys() == {"running_mean", "running_var"} and not part.before
 
 
-def _read_sides(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], clues: Clues) -> _Sides:
-    origins, destinations = find_origins(checkpoint, clues.is_depthwise), find_destinations(model)
+def _read_sides(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], context: LayoutContext) -> _Sides:
+    origins, destinations = find_source_layers(checkpoint, context.is_depthwise), find_target_layers(model)
     mark_hinted(hints, checkpoint, origins, destinations)
     return _Sides(origins, destinations)
 
 
 def propose_by_name(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]) -> Proposal:
-    sides = _read_sides(checkpoint, model, hints, Clues())
+    sides = _read_sides(checkpoint, model, hints, LayoutContext())
     sides.set_apart()
     sides.regroup(lambda part: part.layer.route[:-1])
-    account = Account(Assembler(checkpoint, Clues(sides.origins, sides.destinations)), model, _UNVERIFIED)
-    _add_by_name(account, pair_by_name(sides.targets, sides.sources))
-    _doubt_unfolded_norms(account, sides)
-    return sides.proposal(account, lambda rules: False)
+    builder = ProposalBuilder(
+        Assembler(checkpoint, LayoutContext(sides.origins, sides.destinations)), model, _UNVERIFIED
+    )
+    _add_by_name(builder, pair_by_name(sides.targets, sides.sources))
+    _doubt_unfolded_norms(builder, sides)
+    return sides.proposal(builder, lambda rules: False)
 
 
 def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], trace: Trace) -> Proposal:
     """`model` is ours to change."""
     with running(model, checkpoint, trace) as subject:
         flow: Flow = subject.flow
-        sides = _read_sides(checkpoint, model, hints, RecordedClues(flow))
+        sides = _read_sides(checkpoint, model, hints, RecordedLayoutContext(flow))
         sides.source_run = tensorflow_run(flow)
         sides.rewire()
         sides.set_apart()
         ignored = [tensor for origin in sides.preprocessing for tensor in origin.tensors.values()]
         sides.torch_run = torch_run(subject, ignored)
         sides.regroup(lambda part: frozenset(part.before) if part.position >= 0 else part.layer.route[:-1])
-        assembler = Assembler(checkpoint, RecordedClues(flow, sides.origins))
+        assembler = Assembler(checkpoint, RecordedLayoutContext(flow, sides.origins))
         graphs = Graphs(sides.targets, sides.sources)
-        settler = Settler(graphs, assembler, Bench(subject, checkpoint, ignored))
+        tie_breaker = TieBreaker(graphs, assembler, Evaluator(subject, checkpoint, ignored))
 
-    account = Account(assembler, model, "Paired by the dataflow of both models.")
-    pairing = graphs.pair(settler.state.orders)
-    account.pairs, account.ways = dict(pairing.pairs), settler.state.ways
-    _doubt_rivals(account, graphs, settler)
+    builder = ProposalBuilder(assembler, model, "Paired by the dataflow of both models.")
+    pairing = graphs.pair(tie_breaker.state.orders)
+    builder.pairs, builder.conversions = dict(pairing.pairs), tie_breaker.state.conversions
+    _doubt_rivals(builder, graphs, tie_breaker)
     if len(pairing.pairs) < max(len(graphs.targets), len(graphs.sources)):
-        _doubt_shifts(account, graphs, pairing)
-    if settler.by_name:
-        names = some(part.name for part in settler.by_name)
-        account.notes.append(f"Told apart by their names alone, since values do not: {names}.")
+        _doubt_shifts(builder, graphs, pairing)
+    if tie_breaker.by_name:
+        names = some(part.name for part in tie_breaker.by_name)
+        builder.notes.append(f"Told apart by their names alone, since values do not: {names}.")
 
     taken = set(pairing.pairs.values())
     left = [p for p in sides.targets if p not in pairing.pairs], [p for p in sides.sources if p not in taken]
@@ -141,68 +143,81 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
         is_named_alike = given_name(target) and given_name(target) == given_name(source)
         if both_ran and graphs.counts[graphs.label[target]] > 2 and not is_named_alike:
             naming.open_cells.append(([target], [naming.pairs.pop(target)]))
-    _add_by_name(account, naming)
+    _add_by_name(builder, naming)
     if naming.pairs:
         names = some(part.name for part in naming.pairs)
-        account.notes.append(f"Paired by shapes and names, since they did not run alike in both models: {names}.")
+        builder.notes.append(f"Paired by shapes and names, since they did not run alike in both models: {names}.")
 
     def normalises_alike(rules: list[RuleText]) -> bool:
         with running(model, checkpoint, trace) as subject:
-            bench, others = Bench(subject, checkpoint, ()), assembler.assemble(pairing.pairs, account.ways).flat
-            errors = bench.errors([*rules, *others], pairing.pairs)
+            evaluator, others = (
+                Evaluator(subject, checkpoint, ()),
+                assembler.assemble(pairing.pairs, builder.conversions).flat,
+            )
+            errors = evaluator.errors([*rules, *others], pairing.pairs)
         first = [errors[key] for part in graphs.sources if not part.before and (key := ("input", part)) in errors]
-        return bool(first) and max(first) <= bench.noise
+        return bool(first) and max(first) <= evaluator.noise
 
-    return sides.proposal(account, normalises_alike)
+    return sides.proposal(builder, normalises_alike)
 
 
-def _add_by_name(account: Account, naming: Naming) -> None:
-    account.pairs |= naming.pairs
+def _add_by_name(builder: ProposalBuilder, naming: Naming) -> None:
+    builder.pairs |= naming.pairs
     for targets, sources in naming.open_cells:
-        account.doubt_cell(targets, sources)
+        builder.mark_ambiguous_group(targets, sources)
     for link in links_of(naming.pairs):
-        ways = [(number, way) for number, way in enumerate(account.assembler.ways(link)) if not way.is_unlikely]
+        conversions = [
+            (number, way) for number, way in enumerate(builder.assembler.conversions(link)) if not way.is_unlikely
+        ]
         is_fused = any(bool(t.layer.cuts and not t.layer.role) != bool(s.layer.cuts) for t, s in link.pairs)
-        if len(ways) > 1:
-            account.doubt_way(link, [number for number, _ in ways], f"The weights do not show {ways[1][1].doubt}")
-        elif ways and is_fused:
-            account.doubt_way(link, [0], "The weights do not show the order of the rows in the fused layer")
+        if len(conversions) > 1:
+            builder.mark_ambiguous_conversion(
+                link, [number for number, _ in conversions], f"The weights do not show {conversions[1][1].doubt}"
+            )
+        elif conversions and is_fused:
+            builder.mark_ambiguous_conversion(
+                link, [0], "The weights do not show the order of the rows in the fused layer"
+            )
     if numbered := [part.name for part in naming.by_numbering if part in naming.pairs]:
-        account.notes.append(f"{count(len(numbered), 'pair')} by the numbers in their names alone: {some(numbered)}.")
+        builder.notes.append(f"{count(len(numbered), 'pair')} by the numbers in their names alone: {some(numbered)}.")
 
 
-def _doubt_unfolded_norms(account: Account, sides: _Sides) -> None:
+def _doubt_unfolded_norms(builder: ProposalBuilder, sides: _Sides) -> None:
     """A bias that torch has no place for belongs in some batch norm, whose plain copy would then be wrong."""
     surplus = Counter(part.rows for part in sides.sources if part.layer.has_bias and len(part.layer.shape) > 1)
     surplus.subtract(part.rows for part in sides.targets if part.layer.has_bias and len(part.layer.shape) > 1)
-    assembly = account.assembler.assemble(account.pairs, {})
+    assembly = builder.assembler.assemble(builder.pairs, {})
     for link, rules in assembly.rules.items():
         norm = link.origins[0]
         if norm.family == "batch_norm" and surplus[norm.size] > 0 and rules and "with" not in rules[0]:
-            account.doubt_way(link, [0], "It may need `fold_bias`, for a bias that the torch model has no place for")
+            builder.mark_ambiguous_conversion(
+                link, [0], "It may need `fold_bias`, for a bias that the torch model has no place for"
+            )
 
 
-def _doubt_rivals(account: Account, graphs: Graphs, settler: Settler) -> None:
-    open_choices = [choice for choice in settler.choices if choice.rivals]
+def _doubt_rivals(builder: ProposalBuilder, graphs: Graphs, tie_breaker: TieBreaker) -> None:
+    open_choices = [choice for choice in tie_breaker.choices if choice.rivals]
     for reason in dict.fromkeys(_REASONS.values()):
         chosen = [c for c in open_choices if c.group and _REASONS[c.is_exact, c.goes_against_names] == reason]
         for turn in range(max((len(choice.rivals) for choice in chosen), default=0)):
-            state = settler.state.copy()
+            state = tie_breaker.state.copy()
             for choice in chosen:
                 choice.apply(choice.rivals[turn % len(choice.rivals)], state)
-            account.doubt_pairs(graphs.pair(state.orders).pairs, reason)
-    if crossed := [p.name for c in settler.choices if c.goes_against_names and not c.rivals for p in c.sources]:
-        account.notes.append(
+            builder.mark_ambiguous_pairs(graphs.pair(state.orders).pairs, reason)
+    if crossed := [p.name for c in tie_breaker.choices if c.goes_against_names and not c.rivals for p in c.sources]:
+        builder.notes.append(
             f"The values pair {some(crossed)} against their names. Check the torch model for a mix-up."
         )
     for choice in open_choices:
         numbers = list(dict.fromkeys(option[1] for option in (choice.best, *choice.rivals)))
         if choice.link and not choice.group and len(numbers) > 1:
-            doubt = account.assembler.ways(choice.link)[max(numbers)].doubt
-            account.doubt_way(choice.link, numbers, f"No candidate gives TensorFlow's values, which would show {doubt}")
+            doubt = builder.assembler.conversions(choice.link)[max(numbers)].doubt
+            builder.mark_ambiguous_conversion(
+                choice.link, numbers, f"No candidate gives TensorFlow's values, which would show {doubt}"
+            )
 
 
-def _doubt_shifts(account: Account, graphs: Graphs, forward: Pairing) -> None:
+def _doubt_shifts(builder: ProposalBuilder, graphs: Graphs, forward: Pairing) -> None:
     """With one of several equal layers missing, counting from the input and from the output gives other pairs."""
     backward = Graphs(graphs.targets, graphs.sources, backwards=True).pair({}).pairs
     alike, whole = {part: group.sources for group in forward.groups for part in group.sources}, graphs.views[0]
@@ -219,5 +234,5 @@ def _doubt_shifts(account: Account, graphs: Graphs, forward: Pairing) -> None:
     hint = f"{forward.pairs.get(last, others[last]).layer.name}={last.layer.owner or last.layer.name}"
     reason = "The models differ in the number of equal layers, so the pairs depend on which ones are missing"
     taken = set(others.values())
-    account.doubt_pairs({t: s for t, s in forward.pairs.items() if s not in taken} | others, reason)
-    account.notes.append(f"{reason}. To count from the input, pass --hint {hint}")
+    builder.mark_ambiguous_pairs({t: s for t, s in forward.pairs.items() if s not in taken} | others, reason)
+    builder.notes.append(f"{reason}. To count from the input, pass --hint {hint}")

@@ -10,7 +10,7 @@ from torch import nn
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
-from tf2torch.inference.layers import Destination, Layer, Link, Origin, Pairs, Part, links_of
+from tf2torch.inference.layers import Layer, Link, Pairs, Part, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.proposal import Proposal, Question, RuleText
 from tf2torch.inference.reshaping import reshapings
 
@@ -19,32 +19,36 @@ _LISTED = 8
 _FEW_VALUES = 16
 
 
-class Account:
+class ProposalBuilder:
     def __init__(self, assembler: Assembler, model: nn.Module, method: str) -> None:
         self.assembler, self.notes = assembler, [method]
         self.pairs: Pairs = {}
-        self.ways: dict[Destination, int] = {}
+        self.conversions: dict[TargetLayer, int] = {}
         self._state = state_of(model)
-        self._reasons: dict[Destination, str] = {}
-        self._candidates: dict[Destination, list[list[RuleText]]] = {}
-        self._spoken_for: set[Origin] = set()
+        self._reasons: dict[TargetLayer, str] = {}
+        self._candidates: dict[TargetLayer, list[list[RuleText]]] = {}
+        self._spoken_for: set[SourceLayer] = set()
 
-    def doubt_way(self, link: Link, numbers: Iterable[int], reason: str) -> None:
-        ways, known = self.assembler.ways(link), self._candidates.setdefault(link.destinations[0], [])
-        known += [ways[number].rules for number in numbers if number < len(ways) and ways[number].rules not in known]
+    def mark_ambiguous_conversion(self, link: Link, numbers: Iterable[int], reason: str) -> None:
+        conversions, known = self.assembler.conversions(link), self._candidates.setdefault(link.destinations[0], [])
+        known += [
+            conversions[number].rules
+            for number in numbers
+            if number < len(conversions) and conversions[number].rules not in known
+        ]
         for layer in link.destinations:
             self._reasons.setdefault(layer, reason)
         self._spoken_for.update(link.origins)
 
-    def doubt_pairs(self, other: Pairs, reason: str) -> None:
+    def mark_ambiguous_pairs(self, other: Pairs, reason: str) -> None:
         """`other` is as likely as the present pairs, so neither stands where they differ."""
         differing = {part for part in {*other, *self.pairs} if other.get(part) is not self.pairs.get(part)}
         for pairs in (self.pairs, other):
             for link in links_of(pairs) if differing else []:
                 if any(target in differing for target, _ in link.pairs):
-                    self.doubt_way(link, [self.ways.get(link.destinations[0], 0)], reason)
+                    self.mark_ambiguous_conversion(link, [self.conversions.get(link.destinations[0], 0)], reason)
 
-    def doubt_cell(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
+    def mark_ambiguous_group(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
         reason = f"The source has {count(len(sources), 'layer')} of its size, and nothing shows which belongs here"
         if len(sources) == 1:
             reason = "One layer of the source has its size, but nothing shows that it belongs here"
@@ -52,20 +56,20 @@ class Account:
             self._reasons.setdefault(target.layer, reason)
             start = number * len(sources) // len(targets)
             for source in [*sources[start : start + _MAX_CANDIDATES], *sources[:_MAX_CANDIDATES]][:_MAX_CANDIDATES]:
-                self.doubt_way(Link(((target, source),)), [0], reason)
+                self.mark_ambiguous_conversion(Link(((target, source),)), [0], reason)
         self._spoken_for.update(part.layer for part in sources)
 
     def proposal(
         self,
         targets: Sequence[Part],
         sources: Sequence[Part],
-        buffers: Sequence[Destination],
-        skipped: Sequence[Origin],
+        buffers: Sequence[TargetLayer],
+        skipped: Sequence[SourceLayer],
     ) -> Proposal:
         self._doubt_zero_biases(sources)
         open_links = [link for link in links_of(self.pairs) if not self._reasons.keys().isdisjoint(link.destinations)]
         doubted = {target for link in open_links for target, _ in link.pairs}
-        assembly = self.assembler.assemble({t: s for t, s in self.pairs.items() if t not in doubted}, self.ways)
+        assembly = self.assembler.assemble({t: s for t, s in self.pairs.items() if t not in doubted}, self.conversions)
         proposal, paired = Proposal(assembly.flat, notes=self.notes), {part.layer for part in self.pairs.values()}
         differences = list(self._misfits(assembly))
         for part in (part for part in targets if part not in self.pairs and part.layer not in self._reasons):
@@ -97,7 +101,9 @@ class Account:
         for link in links_of(self.pairs) if spare else []:
             layer = link.destinations[0]
             if layer.has_bias and not link.origins[0].has_bias and layer.rows in spare:
-                self.doubt_way(link, [], "Its bias may be among the vectors of the source that have no place yet")
+                self.mark_ambiguous_conversion(
+                    link, [], "Its bias may be among the vectors of the source that have no place yet"
+                )
 
     def _misfits(self, assembly: Assembly) -> Iterator[str]:
         for link, fault in assembly.misfits.items():
@@ -106,19 +112,23 @@ class Account:
                 self._reasons[layer] = f"Its partner would be {theirs}, but {fault}"
             yield f"{theirs} does not fit {ours}: {fault}."
 
-    def _questions(self, layer: Destination) -> Iterator[Question]:
+    def _questions(self, layer: TargetLayer) -> Iterator[Question]:
         """One for each rule that the layer needs, so that each has one answer."""
-        ways = self._candidates.get(layer, [])[:_MAX_CANDIDATES]
+        conversions = self._candidates.get(layer, [])[:_MAX_CANDIDATES]
         is_whole_module = layer.name == layer.owner and not next(layer.module.children(), None)
-        for turn in range(max(map(len, ways), default=1)):
-            rules = [rules[turn] for rules in ways if turn < len(rules)]
+        for turn in range(max(map(len, conversions), default=1)):
+            rules = [rules[turn] for rules in conversions if turn < len(rules)]
             candidates = [rule for number, rule in enumerate(rules) if rule not in rules[:number]]
-            target = layer.owner if is_whole_module and all(len(way) == 1 for way in ways) else layer.members[0]
+            target = layer.owner if is_whole_module and all(len(way) == 1 for way in conversions) else layer.members[0]
             written = candidates[0]["to"] if turn else target
             yield Question(written if isinstance(written, str) else written[0], self._reasons[layer], candidates)
 
     def _set_aside(
-        self, proposal: Proposal, buffers: Sequence[Destination], skipped: Sequence[Origin], unused: Sequence[Origin]
+        self,
+        proposal: Proposal,
+        buffers: Sequence[TargetLayer],
+        skipped: Sequence[SourceLayer],
+        unused: Sequence[SourceLayer],
     ) -> None:
         keys = [key for layer in buffers for key in layer.members]
         for key in keys:
@@ -151,13 +161,13 @@ _REASON = "It may hold the mean, the variance or the deviation of {}, and no rec
 
 
 def map_statistics(
-    origin: Origin, buffers: Sequence[Destination], is_right: Callable[[list[RuleText]], bool], proposal: Proposal
+    origin: SourceLayer, buffers: Sequence[TargetLayer], is_right: Callable[[list[RuleText]], bool], proposal: Proposal
 ) -> None:
     """Their defaults would hide that the buffers were never filled, so they get a proven rule or a question."""
     mean, variance = origin.loose["running_mean"], origin.loose["running_var"]
     forms: list[tuple[str, list[dict[str, object]]]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
 
-    def rule(buffer: Destination, form: int) -> RuleText:
+    def rule(buffer: TargetLayer, form: int) -> RuleText:
         path, ops = forms[form]
         ops = [*ops, *next(iter(reshapings(origin.shape, buffer.shape, may_permute=True)), [])]
         return {"from": path, "to": buffer.members[0], **({"ops": ops} if ops else {})}

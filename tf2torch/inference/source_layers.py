@@ -1,68 +1,186 @@
-"""Group a source's weights into layers, each under the name that a person would write."""
+"""The source's layers, told by what they hold and by what the file's ops say of them."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from tf2torch import recipes
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
+from tf2torch.inference.layers import SourceLayer, total_size
+from tf2torch.inference.weight_groups import WeightGroup, weight_groups
+from tf2torch.plan.build import ShapeError
+from tf2torch.plan.expr import Expr
+from tf2torch.recipes.attention import PROJECTIONS
+from tf2torch.recipes.layer import BIAS, KERNEL
+from tf2torch.recipes.recurrent import BACKWARD, FORWARD
 
-_POSITIONAL = re.compile(r"(layer_with_weights-|layer-)?\d+")
-_MADE_UP = re.compile(r"(\w*conv\dd\w*|dense|\w+_normalization)(_\d+)?")  # by Keras
-_INNER = ("cell", "forward_layer", "backward_layer")
-_PARTS_OF_A_CELL = ("gates", "candidate", "projection")
-
-
-@dataclass(eq=False)
-class SourceLayer:
-    scope: str  # empty for a tensor that stands alone at the top
-    node: Node
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # by their full spellings
-
-
-def source_layers(checkpoint: Checkpoint) -> list[SourceLayer]:
-    weights = [tensor for tensor in checkpoint.tensors.values() if tensor.role == "weight"]
-    roots = {name.partition(checkpoint.separator)[0] for tensor in weights if (name := tensor.name)}
-    layers: dict[object, SourceLayer] = {}
-    for tensor in weights:
-        spelled = _spelling(checkpoint, tensor, has_one_root=len(roots) == 1)
-        route = checkpoint.split(spelled)[:-1]
-        if len(route) > 1 and route[-1] in _PARTS_OF_A_CELL and "cell" in route[-2]:
-            route.pop()
-        node = _node_holding(checkpoint, route, checkpoint.split(spelled), tensor)
-        scope = checkpoint.separator.join(route)
-        layers.setdefault(node, SourceLayer(scope, node)).tensors[spelled] = tensor
-    return list(layers.values())
+KERNEL_RECIPES = ("dense", "conv", "depthwise_conv", "conv_transpose", "einsum_dense", "embedding")
+_RECURRENT_RECIPES = ("lstm", "gru", "rnn", "conv_lstm")
+_TF1_CELL = re.compile(r".*(lstm|gru|rnn)_?cell(_\d+)?", re.IGNORECASE)
+_ROLES = dict(zip(("query", "key", "value", "output"), PROJECTIONS.values(), strict=True))
+_STATISTICS = {"running_mean": "mean", "running_var": "var", "weight": "gamma|scale", "bias": "beta|offset|shift"}
 
 
-def _spelling(checkpoint: Checkpoint, tensor: Tensor, has_one_root: bool) -> str:
-    """The variable's name where the path only gives a position, which shifts when a layer is added."""
-    route, name = checkpoint.split(tensor.path), checkpoint.split(tensor.name)
-    if route[-2:-1] == ["vars"]:  # a Keras layer of unknown class, whose shapes may show what each variable is
-        for alias in tensor.aliases:
-            if checkpoint.split(alias)[:-1] == route[:-2] and checkpoint.find(alias) is tensor:
-                return alias
-    if route[-1].isdigit() and (node := next(checkpoint.namespaces()).find(route)):
-        route = list(node.route())  # through the layer that holds it, where the key only lists it
-    scopes = [segment for segment in route[:-1] if segment not in _INNER]
-    is_numbered = route[-1].isdigit() or bool(scopes and _POSITIONAL.fullmatch(scopes[-1]) and "-" in scopes[-1])
-    if any(_POSITIONAL.fullmatch(scope) and "-" in scope for scope in scopes):
-        is_numbered = is_numbered or not any(map(_MADE_UP.fullmatch, name[-2:-1]))
-    if len(name) > 1 and (is_numbered or "_operations" in route or _is_frozen_name(route, name)):
-        for spelled in (name[1:] if has_one_root and len(name) > 2 else name, name):
-            if checkpoint.find(checkpoint.separator.join(spelled)) is tensor:
-                return checkpoint.separator.join(spelled)
-    return checkpoint.separator.join(route)
+def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool]) -> list[SourceLayer]:
+    origins: list[SourceLayer] = []
+    for layer in weight_groups(checkpoint):
+        found = list(_Reader(checkpoint, layer).origins())
+        for origin in found:
+            _measure(origin, is_depthwise)
+        origins += found
+    return as_stated(checkpoint, origins)
 
 
-def _is_frozen_name(route: list[str], name: list[str]) -> bool:
-    """A graph that TF2 froze names a weight after the op that reads it."""
-    return route[-1] != name[-1] and any(segment.startswith("ReadVariableOp") for segment in route)
+def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | recipes.Supplied]:
+    """What a rule with this recipe and these options, as a mapping file gives them, would make."""
+    options |= {"index": str(options["index"])} if "index" in options else {}
+    return dict(recipes.RECIPES[recipe].convert(recipes.Layer(node), **options))
 
 
-def _node_holding(checkpoint: Checkpoint, scope: list[str], route: list[str], tensor: Tensor) -> Node:
-    for namespace in checkpoint.namespaces():
-        leaf, node = namespace.find(route), namespace.find(scope)
-        if leaf and leaf.tensor is tensor and node:
-            return node
-    return Node()
+def node_of(tensor: Tensor) -> Node:
+    node = Node()
+    node.tensor = tensor
+    return node
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, layer: WeightGroup) -> None:
+        self._checkpoint, self._scope, self._node = checkpoint, layer.scope, layer.node
+        self._left = {tensor: spelled for spelled, tensor in layer.tensors.items() if tensor.dtype.itemsize}
+        self._route = tuple(checkpoint.split(layer.scope)) if layer.scope else ()
+
+    def origins(self) -> Iterator[SourceLayer]:
+        yield from self._recurrent()
+        yield from self._by_recipe("batch_norm")
+        yield from self._separable()
+        yield from self._kernel()
+        yield from self._loose_statistics()
+        for recipe in ("layer_norm", "prelu", "embedding", "depthwise_conv"):
+            yield from self._by_recipe(recipe)
+        for tensor in list(self._left):
+            yield self._bare(tensor)
+
+    def _child(self, names: tuple[str, ...]) -> Tensor | None:
+        children = (self._node.children.get(name) for name in names)
+        return next((child.tensor for child in children if child and child.tensor in self._left), None)
+
+    def _take(self, tensors: list[Tensor], **known: Any) -> SourceLayer:
+        held = {self._left.pop(tensor): tensor for tensor in tensors}
+        place = {"name": self._scope, "route": self._route, "node": self._node}
+        return SourceLayer(**{"shape": tensors[0].shape, "size": tensors[0].size, **place, **known}, tensors=held)
+
+    def _bare(self, tensor: Tensor, *others: Tensor, **known: Any) -> SourceLayer:
+        name, fitting = self._left[tensor], KERNEL_RECIPES if len(tensor.shape) > 1 else ()
+        place = {"name": name, "route": tuple(self._checkpoint.split(name)), "node": node_of(tensor)}
+        return self._take([tensor, *others], **{**place, "recipes": fitting, **known})
+
+    def _by_recipe(self, recipe: str) -> Iterator[SourceLayer]:
+        try:
+            made = read_with(recipe, self._node) if self._left else {}
+        except (recipes.Misfit, ShapeError):
+            made = {}
+            if recipe == "prelu" and (alpha := self._child(("alpha", "alphas"))):  # one slope for each position
+                yield self._take([alpha], recipes=(recipe,))
+        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
+        if used and all(tensor in self._left for tensor in used):
+            fitting = {"layer_norm": ("layer_norm", "group_norm"), "embedding": ("embedding", "dense")}
+            yield self._take(
+                used,
+                recipes=fitting.get(recipe, (recipe,)),
+                family="batch_norm" if recipe == "batch_norm" else "plain",
+                has_bias=isinstance(made.get("bias"), Expr),
+            )
+
+    def _recurrent(self) -> Iterator[SourceLayer]:
+        is_cell = bool(self._route and _TF1_CELL.fullmatch(self._route[-1])) or "gates" in self._node.children
+        kernels = [tensor for tensor, name in self._left.items() if len(tensor.shape) > 1 and not name.endswith("bias")]
+        if kernels and (is_cell or self._child(("recurrent_kernel",))):
+            role, compound = "", ""
+            for depth, segment in enumerate(self._route):
+                for direction, pattern in (("forward", FORWARD), ("backward", BACKWARD)):
+                    if pattern.fullmatch(segment):
+                        role, compound = direction, self._checkpoint.separator.join(self._route[:depth])
+            tensors = list(dict.fromkeys([*kernels, *self._left]))
+            size = total_size(kernel.shape for kernel in kernels)
+            known = {"size": size, "role": role, "compound": compound}
+            yield self._take(tensors, family="recurrent", recipes=_RECURRENT_RECIPES, **known)
+
+    def _separable(self) -> Iterator[SourceLayer]:
+        try:
+            made = read_with("separable_conv", self._node) if self._left else {}
+        except (recipes.Misfit, ShapeError):
+            return
+        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
+        if used and all(tensor in self._left for tensor in used):
+            loose = {"bias": self._left[used[2]]} if used[2:] else {}
+            yield self._bare(used[0], recipes=("depthwise_conv",), role="depthwise", compound=self._scope)
+            yield self._bare(*used[1:], role="pointwise", compound=self._scope, loose=loose, has_bias=bool(loose))
+
+    def _kernel(self) -> Iterator[SourceLayer]:
+        kernel, bias = self._child(KERNEL), self._child(BIAS)
+        if kernel and len(kernel.shape) > 1:
+            role = next((role for role, names in _ROLES.items() if self._route[-1:] and self._route[-1] in names), "")
+            is_attention = role and len(kernel.shape) > 2
+            compound = self._checkpoint.separator.join(self._route[:-1]) if is_attention else ""
+            known = {"role": role if is_attention else "", "compound": compound, "has_bias": bool(bias)}
+            yield self._take([kernel, *filter(None, [bias])], recipes=KERNEL_RECIPES, **known)
+
+    def _loose_statistics(self) -> Iterator[SourceLayer]:
+        """A batch norm written by hand, or Keras' Normalization."""
+        found: dict[str, Tensor] = {}
+        for name, pattern in _STATISTICS.items():
+            named = [t for t, spelled in self._left.items() if re.search(pattern, self._checkpoint.split(spelled)[-1])]
+            found |= {name: named[0]} if len(named) == 1 else {}
+        is_one_layer = len(set(found.values())) == len(found) and len({t.shape for t in found.values()}) == 1
+        if is_one_layer and {"running_mean", "running_var"} <= found.keys():
+            loose = {name: self._left[tensor] for name, tensor in found.items()}
+            yield self._take(list(found.values()), family="batch_norm", loose=loose, has_bias="bias" in found)
+
+
+def _measure(origin: SourceLayer, is_depthwise: Callable[[Tensor], bool]) -> None:
+    main, *others = origin.tensors.values()
+    shape = origin.shape
+    if origin.family != "plain" or not shape or not origin.recipes:
+        return
+    if others and len(shape) > 1 and origin.has_bias:
+        origin.rows = others[0].size
+    elif origin.recipes[0] == "embedding" or main.layout in ("OI", "OHWI"):
+        origin.rows = shape[0]
+    elif origin.role in ("query", "key", "value", "depthwise") or (len(shape) > 2 and is_depthwise(main)):
+        origin.rows = shape[-2] * shape[-1]
+    else:
+        origin.rows = shape[-1]
+
+
+def as_stated(checkpoint: Checkpoint, origins: list[SourceLayer]) -> list[SourceLayer]:
+    holders = {tensor: origin for origin in origins for tensor in origin.tensors.values()}
+    cells, absorbed = [], set[Tensor]()
+    for number, layer in enumerate(checkpoint.stated_layers):
+        if layer.is_recurrent:
+            cells.append(_cell(checkpoint, layer))
+            absorbed.update(layer.kernels, layer.biases)
+        elif (origin := holders.get(layer.kernels[0])) and origin.family == "plain" and not origin.compound:
+            if not layer.is_named:
+                origin.route = (f"layer_{number}",)
+            absorbed.update(layer.biases, layer.zeros)
+            # Zeros fit a torch layer with a bias or without, as a layer with no bias does.
+            if layer.biases and not origin.has_bias and not is_all_zeros(bias := layer.biases[0]):
+                origin.tensors[bias.path], origin.loose["bias"] = bias, bias.path
+                origin.has_bias, origin.rows = True, bias.size
+    return [origin for origin in origins if not absorbed.issuperset(origin.tensors.values())] + cells
+
+
+def _cell(checkpoint: Checkpoint, layer: StatedLayer) -> SourceLayer:
+    return SourceLayer(
+        name=layer.name,
+        route=(layer.name,),
+        node=next(filter(None, (namespace.find([layer.name]) for namespace in checkpoint.namespaces()))),
+        family="recurrent",
+        recipes=("lstm", "rnn"),
+        shape=layer.kernels[0].shape,
+        size=total_size(kernel.shape for kernel in layer.kernels),
+        tensors={tensor.path: tensor for tensor in (*layer.kernels, *layer.biases)},
+    )

@@ -11,8 +11,8 @@ from itertools import combinations, islice, permutations, product
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Group, Pairing
 from tf2torch.inference.by_name import given_name
-from tf2torch.inference.evaluation import WORST, Bench, Errors
-from tf2torch.inference.layers import Destination, Link, Part, buckets, links_of
+from tf2torch.inference.evaluation import WORST, Errors, Evaluator
+from tf2torch.inference.layers import Link, Part, TargetLayer, buckets, links_of
 
 _TRIED_IN_TURN = 48  # a larger set of options is searched by swaps
 _MAX_TRIALS = 300
@@ -25,10 +25,10 @@ Search = Generator[Option, Errors, None]
 @dataclass
 class State:
     orders: dict[tuple[Part, ...], tuple[int, ...]] = field(default_factory=dict)
-    ways: dict[Destination, int] = field(default_factory=dict)
+    conversions: dict[TargetLayer, int] = field(default_factory=dict)
 
     def copy(self) -> State:
-        return State(dict(self.orders), dict(self.ways))
+        return State(dict(self.orders), dict(self.conversions))
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Choice:
         if self.group:
             state.orders[self.group.targets] = option[0]
         if self.link:
-            state.ways |= dict.fromkeys(self.link.destinations, option[1])
+            state.conversions |= dict.fromkeys(self.link.destinations, option[1])
 
     def search(self, noise: float) -> Search:
         """Yields options, starting with the best so far, and is sent the errors that each gives."""
@@ -122,9 +122,9 @@ _MAX_SECOND_LOOKS = 16
 _ROUNDS = 3
 
 
-class Settler:
-    def __init__(self, graphs: Graphs, assembler: Assembler, bench: Bench) -> None:
-        self._graphs, self._assembler, self._bench = graphs, assembler, bench
+class TieBreaker:
+    def __init__(self, graphs: Graphs, assembler: Assembler, evaluator: Evaluator) -> None:
+        self._graphs, self._assembler, self._evaluator = graphs, assembler, evaluator
         self.state, self.choices, self.by_name = State(), list[Choice](), list[Part]()
         while wave := self._next_wave(graphs.pair(self.state.orders)):
             self._settle(wave)
@@ -135,7 +135,9 @@ class Settler:
         done = {choice.group.targets for choice in self.choices if choice.group}
         done_layers = {layer for choice in self.choices if choice.link for layer in choice.link.destinations}
         links = [link for link in links_of(pairing.pairs) if done_layers.isdisjoint(link.destinations)]
-        varied = {source: link for link in links if len(self._assembler.ways(link)) > 1 for _, source in link.pairs}
+        varied = {
+            source: link for link in links if len(self._assembler.conversions(link)) > 1 for _, source in link.pairs
+        }
         wave, waiting = [], set[Part]()
         for group in (group for group in pairing.groups if group.targets not in done):
             if waiting.isdisjoint(group.sources):
@@ -147,10 +149,10 @@ class Settler:
         return wave + [self._choice(None, link) for link in links]
 
     def _choice(self, group: Group | None, link: Link | None) -> Choice:
-        unlikely = [way.is_unlikely for way in self._assembler.ways(link)] if link else [False]
+        unlikely = [way.is_unlikely for way in self._assembler.conversions(link)] if link else [False]
         choice = Choice(group, link, unlikely, (tuple(range(len(group.sources))) if group else (), 0))
         choice.branches = _branches(choice.sources) if group else set(choice.sources)
-        norms = {norm for way in (self._assembler.ways(link) if link else []) for norm in way.reorders}
+        norms = {norm for way in (self._assembler.conversions(link) if link else []) for norm in way.reorders}
         choice.branches |= {
             near for part in choice.sources for near in (*part.before, *part.after) if near.layer in norms
         }
@@ -158,7 +160,7 @@ class Settler:
 
     def _measure(self, state: State) -> Errors:
         pairs = self._graphs.pair(state.orders).pairs
-        return self._bench.errors(self._assembler.assemble(pairs, state.ways).flat, pairs)
+        return self._evaluator.errors(self._assembler.assemble(pairs, state.conversions).flat, pairs)
 
     def _settle(self, wave: list[Choice]) -> None:
         start = self._measure(self.state)
@@ -186,7 +188,7 @@ class Settler:
         seen = set(reached)
         for part in reached:
             is_own = part in choice.branches
-            if part.before or not choice.group or self._bench.inputs_are_told_apart:
+            if part.before or not choice.group or self._evaluator.inputs_are_told_apart:
                 yield ("output" if is_own and choice.link else "input", part)
             if is_own or ("input", part) not in measured:
                 yield from part.outputs
@@ -195,7 +197,7 @@ class Settler:
 
     def _search(self, batch: Sequence[Choice], start: Errors) -> Errors:
         """`start` is of the present state, and the result of the state that this leaves."""
-        searches = {choice: choice.search(self._bench.noise) for choice in batch}
+        searches = {choice: choice.search(self._evaluator.noise) for choice in batch}
         first = {choice: next(search) for choice, search in searches.items()}
         errors = start
         while searches:

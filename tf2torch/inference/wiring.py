@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TypeVar
 
-from tf2torch.inference.layers import Destination, Layer, Origin, Part, parts_of
+from tf2torch.inference.layers import Layer, Part, SourceLayer, TargetLayer, parts_of
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _reaches(start: Part, goal: Part) -> bool:
     return goal in seen
 
 
-AnyLayer = TypeVar("AnyLayer", Origin, Destination)
+AnyLayer = TypeVar("AnyLayer", SourceLayer, TargetLayer)
 
 _BIAS_WORD = re.compile(r"(?<![a-z])(b|bias|biases)(?![a-z])", re.IGNORECASE)
 _KERNEL_WORD = re.compile(r"(?<![a-z])(w|weight|weights|kernel|filter|f)(?![a-z])", re.IGNORECASE)
@@ -147,7 +147,7 @@ def with_biases_joined(layers: list[AnyLayer], parts: Sequence[Part]) -> list[An
             continue  # a tied table, which has this bias in only one of its uses
         if len(holders) == 1 and bias.is_vector and _takes_bias(holder := holders.pop(), bias.size):
             holder.has_bias = True
-            if isinstance(holder, Origin):
+            if isinstance(holder, SourceLayer):
                 holder.tensors |= bias.tensors
                 holder.loose["bias"], holder.rows = next(iter(bias.tensors)), bias.size
             else:

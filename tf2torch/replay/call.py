@@ -15,12 +15,12 @@ from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
     arrangements,
-    jiggle,
+    perturb,
     relative_error,
     tensors_in,
     usual_arrangement,
 )
-from tf2torch.replay.units import CONVOLUTIONS, NORMS, Unit, Use, results_of
+from tf2torch.replay.units import CONVOLUTIONS, NORMS, MappedModule, Use, results_of
 
 _CROP = 4  # positions beyond the kernel's reach that are enough to measure rounding
 _FEW = 256  # with fewer values than this, one measurement of the floor can be low by luck
@@ -35,7 +35,9 @@ class Match:
 
 
 class Call:
-    def __init__(self, unit: Unit, flow: Flow, args: tuple[Any, ...], kwargs: dict[str, Any], epsilon: float) -> None:
+    def __init__(
+        self, unit: MappedModule, flow: Flow, args: tuple[Any, ...], kwargs: dict[str, Any], epsilon: float
+    ) -> None:
         self.unit, self.flow, self.epsilon = unit, flow, epsilon
         self._args, self._kwargs = args, kwargs
         self.input: Tensor = next(tensor for _, tensor in tensors_in([args, kwargs]))
@@ -78,7 +80,7 @@ class Call:
         wide = self.unit.variant(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
         errors, results = [self.epsilon], results_of(module, narrow)
         for seed in range(1 if results and min(result.numel() for result in results) >= _FEW else 4):
-            if (exact := self.run(jiggle(value.double(), self.epsilon, seed), wide)) is not None:
+            if (exact := self.run(perturb(value.double(), self.epsilon, seed), wide)) is not None:
                 errors += map(relative_error, results, results_of(module, exact))
         # A layer that is random, or that gives NaN, has no floor to hide behind.
         return max(error for error in errors if error <= 1000 * self.epsilon)

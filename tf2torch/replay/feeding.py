@@ -12,7 +12,7 @@ from torch import Tensor
 from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.graph.dataflow import SMALL_CONSTANT
-from tf2torch.replay.patched_run import Feed, ForcedRun, Subject
+from tf2torch.replay.patched_run import Feed, PatchedRun, Subject
 from tf2torch.replay.units import pick
 
 MAX_FEEDS = 48
@@ -27,9 +27,9 @@ _SYNONYMS = {
 }
 
 
-def first_run(subject: Subject, ignored: Collection[Stored], start: type[ForcedRun] = ForcedRun) -> ForcedRun:
+def first_run(subject: Subject, ignored: Collection[Stored], start: type[PatchedRun] = PatchedRun) -> PatchedRun:
     """A wrong feed fails at the first layer, so trying them all is cheap, and the right one runs only once."""
-    best: ForcedRun | None = None
+    best: PatchedRun | None = None
     for feed in islice(feeds(subject, ignored), MAX_FEEDS):
         run = start(subject, feed, stop_at_fault=True)
         if run.is_complete and run.with_status("ok"):
@@ -50,7 +50,7 @@ def no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
     )
 
 
-def _score(run: ForcedRun) -> tuple[int, bool, int]:
+def _score(run: PatchedRun) -> tuple[int, bool, int]:
     return len(run.with_status("ok")), run.failure is None, run.fit + bool(run.findings)
 
 

@@ -66,7 +66,7 @@ def _channels_first_order(rank: int) -> tuple[int, ...]:
     return (0, rank - 1, *range(1, rank - 1)) if rank > 2 else tuple(range(rank))
 
 
-def jiggle(value: Tensor, size: float, seed: int = 0) -> Tensor:
+def perturb(value: Tensor, size: float, seed: int = 0) -> Tensor:
     """The value with relative noise, as if it had been rounded differently."""
     generator = torch.Generator().manual_seed(seed)
     noise = torch.randn(min(value.numel(), 65521), generator=generator).to(value.device)

@@ -22,7 +22,7 @@ from tf2torch.replay.call import Call
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import MARGIN, arrangements, difference_map, relative_error, tensors_in
 from tf2torch.replay.tape import Tape
-from tf2torch.replay.units import Unit, Use, results_of
+from tf2torch.replay.units import MappedModule, Use, results_of
 from tf2torch.verification.causes import Guess
 from tf2torch.verification.causes.between import INPUT
 from tf2torch.verification.diagnosis import diagnose_between, diagnose_layer, floor_between
@@ -38,10 +38,10 @@ class Subject:
 
     model: nn.Module
     flow: Flow
-    units: list[Unit]
+    units: list[MappedModule]
     epsilon: float  # of the coarser of the two frameworks' float types
     unmapped_weights: Mapping[str, Guess] = field(default_factory=dict)
-    indirect: set[Unit] = field(default_factory=set)  # judged by what they feed
+    indirect: set[MappedModule] = field(default_factory=set)  # judged by what they feed
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Stop(BaseException):
 
 
 @contextmanager
-def intercepting(units: list[Unit], handler: Callable[..., Any]) -> Iterator[None]:
+def intercepting(units: list[MappedModule], handler: Callable[..., Any]) -> Iterator[None]:
     """Not hooks: they miss a direct call of `forward`, and cannot step in when it raises."""
     with ExitStack() as stack:
         for unit in units:
@@ -73,7 +73,7 @@ def intercepting(units: list[Unit], handler: Callable[..., Any]) -> Iterator[Non
         yield
 
 
-class ForcedRun:
+class PatchedRun:
     def __init__(
         self,
         subject: Subject,
@@ -84,14 +84,16 @@ class ForcedRun:
         lenient: bool = False,
     ) -> None:
         self.subject, self.feed = subject, feed
-        self.findings: dict[Unit, Finding] = {}  # in execution order
-        self.fed_as: dict[Unit, list[Unit]] = {}  # a unit with a wrong input, and those whose input that is
+        self.findings: dict[MappedModule, Finding] = {}  # in execution order
+        self.fed_as: dict[
+            MappedModule, list[MappedModule]
+        ] = {}  # a unit with a wrong input, and those whose input that is
         self.output: Any = None
         self.failure: Exception | None = None
         self.is_complete = False
         self.fit = 0  # how far the last call got: it ran (2), and its input was TensorFlow's (1)
         self.tape = Tape() if diagnose else None
-        self.let_through: set[Unit] = set()
+        self.let_through: set[MappedModule] = set()
         self._stop_at_fault, self._lenient = stop_at_fault, lenient
         for use in (use for unit in subject.units for use in unit.uses):
             use.claimed = False
@@ -104,7 +106,7 @@ class ForcedRun:
             except Exception as error:
                 self.failure = error
 
-    def with_status(self, status: str) -> list[Unit]:
+    def with_status(self, status: str) -> list[MappedModule]:
         return [unit for unit, finding in self.findings.items() if finding.status == status]
 
     def _label(self, tensor: Tensor, label: str) -> None:
@@ -112,7 +114,7 @@ class ForcedRun:
             with self.tape.paused():
                 self.tape.add(tensor, label)
 
-    def _on_call(self, unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _on_call(self, unit: MappedModule, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         finding = unit.finding()
         earlier = self.findings.setdefault(unit, finding)
         if self._lenient and unit.is_cell:

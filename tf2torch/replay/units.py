@@ -31,7 +31,7 @@ class Use:
 
 
 @dataclass(eq=False)
-class Unit:
+class MappedModule:
     name: str
     module: nn.Module
     targets: dict[str, Target]  # by their names within the module
@@ -158,12 +158,12 @@ def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, setti
     return twin
 
 
-def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> list[Unit]:
+def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> list[MappedModule]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    units: dict[nn.Module, Unit] = {}
+    units: dict[nn.Module, MappedModule] = {}
     for key, target in targets.items():
         owner = _owner(key, modules)
-        unit = units.setdefault(modules[owner], Unit(owner, modules[owner], {}))
+        unit = units.setdefault(modules[owner], MappedModule(owner, modules[owner], {}))
         if unit.name == owner:  # a shared module has its keys under several names
             unit.targets[key.removeprefix(f"{owner}.") if owner else key] = target
     found = [unit for unit in units.values() if unit.paths]

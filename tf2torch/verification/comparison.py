@@ -14,8 +14,8 @@ from tf2torch.frontends.trace import Trace
 from tf2torch.plan import Plan
 from tf2torch.replay.feeding import first_run
 from tf2torch.replay.flow import Flow
-from tf2torch.replay.patched_run import ForcedRun, Subject
-from tf2torch.replay.units import Unit, find_units
+from tf2torch.replay.patched_run import PatchedRun, Subject
+from tf2torch.replay.units import MappedModule, find_units
 from tf2torch.verification import weights
 from tf2torch.verification.indirect import judge_layers, organised_differently
 from tf2torch.verification.outputs import judge_whole_way, pair_outputs
@@ -37,11 +37,11 @@ def compare(model: nn.Module, checkpoint: Checkpoint, plan: Plan, trace: Trace, 
         first = run = first_run(subject, plan.ignored)
         subject.indirect = organised_differently(run)
         if subject.indirect:
-            first = run = ForcedRun(subject, run.feed)
+            first = run = PatchedRun(subject, run.feed)
         pairs, swaps = pair_outputs(run), []
         if run.with_status("mismatch") or not run.is_complete or any(p.finding.status == "mismatch" for p in pairs):
             swaps = [] if subject.unmapped_weights else undo_swaps(run)
-            run = ForcedRun(subject, run.feed, diagnose=True)
+            run = PatchedRun(subject, run.feed, diagnose=True)
             pairs = pair_outputs(run)
         layers = judge_layers(run, pairs)
         for swap in reversed(swaps):
@@ -96,7 +96,7 @@ def _clip_warning(flow: Flow) -> list[str]:
     return [f"No value reached the limit of ReLU6 at {some(unreached, 3)}, so a plain ReLU there would pass too."]
 
 
-def _blame(swap: Swap, before: ForcedRun, layers: dict[Unit, Finding]) -> None:
+def _blame(swap: Swap, before: PatchedRun, layers: dict[MappedModule, Finding]) -> None:
     faults = [before.findings[unit].error or 0 for unit in before.with_status("mismatch")]
     error = faults[0] if faults else float("inf")
     what = "weights" if len(swap.names) == len(swap.first.targets) else swap.names[0]

@@ -13,7 +13,7 @@ from tf2torch.common.text import some
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.call import Call, Match
 from tf2torch.replay.flow import Flow
-from tf2torch.replay.measure import MARGIN, jiggle, relative_error
+from tf2torch.replay.measure import MARGIN, perturb, relative_error
 from tf2torch.replay.tape import Tape
 from tf2torch.replay.units import Use
 from tf2torch.verification.causes import Guess
@@ -61,7 +61,7 @@ def floor_between(tape: Tape, actual: Tensor, epsilon: float) -> float:
     starts = {n for step in history for n in step.inputs if n not in made and tape.values[n].is_floating_point()}
     errors = [2 * epsilon]  # the frameworks' own exp, erf and tanh differ by this much
     for seed in range(3) if not any(map(tape.is_random, history)) else ():
-        patch = {number: jiggle(tape.values[number], epsilon, seed + number) for number in starts}
+        patch = {number: perturb(tape.values[number], epsilon, seed + number) for number in starts}
         try:
             errors.append(relative_error(tape.replay(goal, history, patch), actual))
         except Exception:  # not every operation can be repeated

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tf2torch.replay.patched_run import ForcedRun
-from tf2torch.replay.units import Unit
+from tf2torch.replay.patched_run import PatchedRun
+from tf2torch.replay.units import MappedModule
 from tf2torch.verification.outputs import Pair, pair_outputs
 from tf2torch.verification.report import Finding
 
 
-def organised_differently(run: ForcedRun) -> set[Unit]:
+def organised_differently(run: PatchedRun) -> set[MappedModule]:
     """Right layers whose own outputs TensorFlow never has: a cell in a loop, an output that is cropped later."""
     if not any(run.findings[unit].error == float("inf") or unit.is_cell for unit in run.with_status("mismatch")):
         return set()
-    trial = ForcedRun(run.subject, run.feed, lenient=True)
+    trial = PatchedRun(run.subject, run.feed, lenient=True)
     layers = judge_layers(trial, pair_outputs(trial))
     return {unit for unit in trial.let_through if layers[unit].status == "ok"}
 
 
-def judge_layers(run: ForcedRun, pairs: list[Pair]) -> dict[Unit, Finding]:
+def judge_layers(run: PatchedRun, pairs: list[Pair]) -> dict[MappedModule, Finding]:
     """Every unit's finding. One that could not be run alone is judged by all that its weights lead to."""
     subject, flow = run.subject, run.subject.flow
     layers = dict(run.findings)
@@ -47,7 +47,7 @@ def judge_layers(run: ForcedRun, pairs: list[Pair]) -> dict[Unit, Finding]:
     return layers
 
 
-def _why_unchecked(unit: Unit, run: ForcedRun, users: Collection[object]) -> str:
+def _why_unchecked(unit: MappedModule, run: PatchedRun, users: Collection[object]) -> str:
     if not users:
         return "the recorded run does not use its weights."
     if unit.is_padded:

@@ -17,13 +17,13 @@ from tf2torch.replay.measure import (
     UNRELATED,
     arrangements,
     difference_map,
-    jiggle,
+    perturb,
     relative_error,
     tensors_in,
     usual_arrangement,
 )
-from tf2torch.replay.patched_run import ForcedRun, intercepting
-from tf2torch.replay.units import Unit, pick
+from tf2torch.replay.patched_run import PatchedRun, intercepting
+from tf2torch.replay.units import MappedModule, pick
 from tf2torch.verification.diagnosis import diagnose_between, floor_between
 from tf2torch.verification.report import Finding
 
@@ -40,7 +40,7 @@ class Pair:
     note: str = ""
 
 
-def pair_outputs(run: ForcedRun) -> list[Pair]:
+def pair_outputs(run: PatchedRun) -> list[Pair]:
     if not run.is_complete:
         reason = "the torch model did not get this far."
         return [
@@ -68,7 +68,7 @@ def pair_outputs(run: ForcedRun) -> list[Pair]:
     return [pairs[name] for name in theirs]
 
 
-def _options(run: ForcedRun, name: str, value: str, ours: dict[str, Tensor]) -> Iterator[Pair]:
+def _options(run: PatchedRun, name: str, value: str, ours: dict[str, Tensor]) -> Iterator[Pair]:
     flow = run.subject.flow
     recorded, note = flow.value(value), ""
     before = frozenset().union(*flow.weights_before([value]))
@@ -94,7 +94,7 @@ def _options(run: ForcedRun, name: str, value: str, ours: dict[str, Tensor]) -> 
                     yield Pair(value, finding, expected, finish, f"{note} {finish_note}".strip())
 
 
-def _left_over(run: ForcedRun, names: list[str], free: dict[str, Tensor]) -> dict[str, Pair]:
+def _left_over(run: PatchedRun, names: list[str], free: dict[str, Tensor]) -> dict[str, Pair]:
     """If both models have as many outputs left, those were meant to agree, whatever their shapes."""
     flow, pairs = run.subject.flow, {}
     in_order = dict(zip(names, free, strict=True)) if len(names) == len(free) else {}
@@ -108,12 +108,12 @@ def _left_over(run: ForcedRun, names: list[str], free: dict[str, Tensor]) -> dic
     return pairs
 
 
-def _judge_last_stretch(run: ForcedRun, pair: Pair, actual: Tensor) -> None:
+def _judge_last_stretch(run: PatchedRun, pair: Pair, actual: Tensor) -> None:
     assert pair.expected is not None and pair.finding.error is not None
     finding, error, epsilon = pair.finding, pair.finding.error, run.subject.epsilon
     floor = floor_between(run.tape, actual, epsilon) if run.tape and error > MARGIN * 2 * epsilon else 2 * epsilon
     if pair.finish is not Tensor.detach:
-        floor = max(floor, relative_error(pair.finish(jiggle(actual, epsilon)), pair.finish(actual)))
+        floor = max(floor, relative_error(pair.finish(perturb(actual, epsilon)), pair.finish(actual)))
     finding.floor, finding.status = floor, "ok" if error <= MARGIN * floor else "mismatch"
     if finding.status == "mismatch" and run.tape:
         flow = run.subject.flow
@@ -123,16 +123,18 @@ def _judge_last_stretch(run: ForcedRun, pair: Pair, actual: Tensor) -> None:
         finding.difference, finding.axes = difference_map(actual, pair.expected, actual.ndim == 4)
 
 
-def judge_whole_way(run: ForcedRun, pairs: list[Pair], has_faults: bool) -> str | None:
+def judge_whole_way(run: PatchedRun, pairs: list[Pair], has_faults: bool) -> str | None:
     """Run the model untouched. The floor is how far its outputs move when each layer is rounded differently."""
     subject = run.subject
 
-    def rounded_differently(unit: Unit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def rounded_differently(unit: MappedModule, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         floor = (unit in run.findings and run.findings[unit].floor) or subject.epsilon
         if unit.has_units_inside or not isinstance(output, Tensor | tuple):
             return output
-        return tree_map_only(Tensor, lambda t: jiggle(t, floor, len(unit.name)) if t.is_floating_point() else t, output)
+        return tree_map_only(
+            Tensor, lambda t: perturb(t, floor, len(unit.name)) if t.is_floating_point() else t, output
+        )
 
     try:
         with torch.random.fork_rng(devices=[]):  # so that active dropout is not taken for rounding

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice
 
-from tf2torch.replay.patched_run import ForcedRun, Subject
-from tf2torch.replay.units import Unit
+from tf2torch.replay.patched_run import PatchedRun, Subject
+from tf2torch.replay.units import MappedModule
 from tf2torch.verification.outputs import pair_outputs
 
 _MAX_TRIES = 10  # each is a run of the model
@@ -16,8 +16,8 @@ _MAX_SWAPS = 4
 
 @dataclass(frozen=True)
 class Swap:
-    first: Unit
-    second: Unit
+    first: MappedModule
+    second: MappedModule
     names: tuple[str, ...]
 
     def apply(self, subject: Subject) -> None:
@@ -30,14 +30,14 @@ class Swap:
         self.second.locate(subject.flow)
 
 
-def undo_swaps(run: ForcedRun) -> list[Swap]:
+def undo_swaps(run: PatchedRun) -> list[Swap]:
     """Leaves the model with the swaps undone, so that other faults can be diagnosed."""
     subject, found = run.subject, []
     for _ in range(_MAX_SWAPS):
         passed, suspects = _passed(run), list(islice(dict.fromkeys(_suspects(run)), _MAX_TRIES))
         for swap in suspects:
             swap.apply(subject)
-            trial = ForcedRun(subject, run.feed)
+            trial = PatchedRun(subject, run.feed)
             if _passed(trial) > passed and {swap.first, swap.second} <= set(trial.with_status("ok")):
                 found.append(swap)
                 run = trial
@@ -48,14 +48,14 @@ def undo_swaps(run: ForcedRun) -> list[Swap]:
     return found
 
 
-def _passed(run: ForcedRun) -> int:
+def _passed(run: PatchedRun) -> int:
     return len(run.with_status("ok")) + sum(pair.finding.status == "ok" for pair in pair_outputs(run))
 
 
-def _suspects(run: ForcedRun) -> Iterator[Swap]:
+def _suspects(run: PatchedRun) -> Iterator[Swap]:
     flow, units = run.subject.flow, run.subject.units
 
-    def swaps(group: list[Unit], singly: bool = False) -> Iterator[Swap]:
+    def swaps(group: list[MappedModule], singly: bool = False) -> Iterator[Swap]:
         for first, second in combinations(sorted(group, key=units.index), 2):
             if first.signature == second.signature and first.paths != second.paths:
                 each = [(name,) for name in first.targets if first.targets[name].value.sources()]

@@ -15,7 +15,7 @@ from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.state import describe, state_of, to_torch
 from tf2torch.frontends.trace import Trace, fingerprint
 from tf2torch.plan import Plan, Target, build
-from tf2torch.replay.units import Unit
+from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
 
 
@@ -77,7 +77,7 @@ def load_file(model: nn.Module, written: Checkpoint, plan: Plan) -> list[str]:
     return [note] if rounded else []
 
 
-def unmapped_weights(units: list[Unit], whose: str) -> dict[str, Guess]:
+def unmapped_weights(units: list[MappedModule], whose: str) -> dict[str, Guess]:
     """For each unit whose tensors are not what the mapping gives, the guess that this is the fault."""
     held = {unit: state_of(unit.module) for unit in units}
     guesses = {}
@@ -103,7 +103,7 @@ def _holds(state: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]
     return all(torch.equal(state[name], values[name]) for name in names)
 
 
-def default_value_warning(units: list[Unit]) -> list[str]:
+def default_value_warning(units: list[MappedModule]) -> list[str]:
     plain = []
     for unit in units:
         state = state_of(unit.module)
@@ -118,7 +118,7 @@ def default_value_warning(units: list[Unit]) -> list[str]:
     ]
 
 
-def momentum_warning(units: list[Unit], settings: Mapping[str, Mapping[str, object]]) -> list[str]:
+def momentum_warning(units: list[MappedModule], settings: Mapping[str, Mapping[str, object]]) -> list[str]:
     wrong: dict[tuple[float, float | None], list[str]] = {}
     for unit in units:
         own = getattr(unit.module, "momentum", None)

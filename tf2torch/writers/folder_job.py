@@ -14,7 +14,7 @@ from tf2torch.writers import atomic, progress_file, shards
 from tf2torch.writers.changes import Changes
 from tf2torch.writers.folder import Folder
 from tf2torch.writers.folder_changes import is_occupied
-from tf2torch.writers.progress_file import Begun
+from tf2torch.writers.progress_file import ResumeManifest
 from tf2torch.writers.shards import Shard, State, check, stored_in
 from tf2torch.writers.staging import Staging
 
@@ -64,7 +64,7 @@ class FolderJob:
                 if self._resume and (present := self._present()):
                     raise _differs(self._path, [path.name for path in present], changes)
                 raise changes.unforced()
-            begun = Begun(self._facts, self._force, _listing(cut))
+            begun = ResumeManifest(self._facts, self._force, _listing(cut))
             begun.save(staging.progress)
             earlier = begun if found else None
         folder.weights_in(staging.new).mkdir(parents=True, exist_ok=True)

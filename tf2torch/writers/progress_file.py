@@ -16,7 +16,7 @@ _START_OVER = "Leave out --resume to start over."
 
 
 @dataclass
-class Begun:
+class ResumeManifest:
     facts: dict[str, Any]  # digests of the inputs, and the options
     force: bool
     shards: dict[str, list[str]]  # the keys in each file
@@ -44,7 +44,7 @@ def _as_flag(flag: str, value: Any) -> str:
     return f"with {flag}" if value is True else printable(f"with {flag} {value}")
 
 
-def load(path: Path) -> Begun | None:
+def load(path: Path) -> ResumeManifest | None:
     if not path.is_file():
         return None
     try:
@@ -57,7 +57,7 @@ def load(path: Path) -> Begun | None:
         case {"version": int(), "facts": dict(facts), "force": bool(force), "shards": dict(shards)} if all(
             isinstance(keys, list) and all(isinstance(key, str) for key in keys) for keys in shards.values()
         ):
-            return Begun(facts, force, shards)
+            return ResumeManifest(facts, force, shards)
     raise damaged(path)
 
 

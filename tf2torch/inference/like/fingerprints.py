@@ -14,7 +14,7 @@ from tf2torch.common import boxes
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.text import natural_key
-from tf2torch.inference.source_layers import source_layers
+from tf2torch.inference.weight_groups import weight_groups
 from tf2torch.mapping.ops import Step
 from tf2torch.mapping.patterns import Pattern, escape_path
 from tf2torch.mapping.resolver import Resolver, Scope
@@ -142,7 +142,7 @@ class Source:
         self.spellings: dict[Tensor, str] = {}
         self.layer_of: dict[Tensor, Place] = {}
         self.layers: dict[Place, list[Tensor]] = {}
-        for layer in source_layers(checkpoint):
+        for layer in weight_groups(checkpoint):
             place = Place(layer.scope, self.find(layer.scope) or Node())
             self.spellings |= {tensor: spelled for spelled, tensor in layer.tensors.items()}
             numeric = [tensor for tensor in layer.tensors.values() if tensor.dtype.kind in _NUMERIC and tensor.size]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tf2torch.inference.like.fingerprints import Place
-from tf2torch.inference.origins import read_with
+from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import Misfit, Supplied

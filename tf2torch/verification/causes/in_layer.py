@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, Unit
+from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, MappedModule
 from tf2torch.verification.causes import Guess, epsilons_to_try
 from tf2torch.verification.causes.padding import convolution_guesses, transposed_guesses
 from tf2torch.verification.causes.recurrent import recurrent_guesses
 
 
-def layer_guesses(unit: Unit, ops: list[DataOp], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
+def layer_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
     """`ops` are TensorFlow's for this layer, then those that lead up to it."""
     module = unit.module
     if module.training and getattr(module, "running_mean", None) is not None:
@@ -44,7 +44,7 @@ def layer_guesses(unit: Unit, ops: list[DataOp], given: Tensor, expected: Tensor
     yield from _weight_layouts(unit)
 
 
-def _epsilons(unit: Unit, ops: list[DataOp]) -> Iterator[Guess]:
+def _epsilons(unit: MappedModule, ops: list[DataOp]) -> Iterator[Guess]:
     names = [
         name for name in ("eps", "epsilon", "variance_epsilon") if isinstance(getattr(unit.module, name, None), float)
     ]
@@ -76,7 +76,7 @@ def _with_epsilon(module: nn.Module, value: float, *args: Any, **kwargs: Any) ->
         return module.forward(*args, **kwargs)
 
 
-def _attention(unit: Unit, module: nn.MultiheadAttention) -> Iterator[Guess]:
+def _attention(unit: MappedModule, module: nn.MultiheadAttention) -> Iterator[Guess]:
     for heads in _divisors(module.embed_dim):
         fix = f"it has {module.num_heads} heads, TensorFlow's has {heads}. Set num_heads={heads}"
         yield Guess("heads", fix, unit.variant(num_heads=heads, head_dim=module.embed_dim // heads))
@@ -87,7 +87,7 @@ def _attention(unit: Unit, module: nn.MultiheadAttention) -> Iterator[Guess]:
         yield Guess("swapped_weights", fix, unit.variant(**tensors))
 
 
-def _weight_layouts(unit: Unit) -> Iterator[Guess]:
+def _weight_layouts(unit: MappedModule) -> Iterator[Guess]:
     tensors = {
         name: t for name, t in unit.module.state_dict().items() if name in unit.targets and t.is_floating_point()
     }

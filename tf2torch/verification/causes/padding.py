@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.replay.units import Unit
+from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
 
 
-def convolution_guesses(unit: Unit, ops: list[DataOp], given: Tensor, expected: Tensor) -> Iterator[Guess]:
+def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, expected: Tensor) -> Iterator[Guess]:
     module: Any = unit.module
     rank = len(module.kernel_size)
     sizes, wanted = given.shape[-rank:], expected.shape[-rank:]
@@ -61,7 +61,7 @@ def _convolve(module: Any, pads: list[int], mode: str, strides: Any, dilation: A
     return convolve(functional.pad(x, pads, mode), module.weight, module.bias, strides, 0, dilation, module.groups)
 
 
-def transposed_guesses(unit: Unit, expected: Tensor) -> Iterator[Guess]:
+def transposed_guesses(unit: MappedModule, expected: Tensor) -> Iterator[Guess]:
     module: Any = unit.module
     rank = len(module.kernel_size)
     reach = [(k - 1) * d + 1 for k, d in zip(module.kernel_size, module.dilation, strict=True)]

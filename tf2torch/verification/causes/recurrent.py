@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from tf2torch import nn as tf_nn
 from tf2torch.nn.gates import RecurrentActivation
-from tf2torch.replay.units import Unit
+from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
 
 
-def recurrent_guesses(unit: Unit) -> Iterator[Guess]:
+def recurrent_guesses(unit: MappedModule) -> Iterator[Guess]:
     module: Any = unit.module
     gates = (
         "ifgo"
@@ -62,7 +62,7 @@ def _other_direction(name: str) -> str:
     return name.removesuffix("_reverse") if name.endswith("_reverse") else f"{name}_reverse"
 
 
-def _other_equations(unit: Unit, kind: str) -> Iterator[Guess]:
+def _other_equations(unit: MappedModule, kind: str) -> Iterator[Guess]:
     module: Any = unit.module
     name = kind + ("Cell" if isinstance(module, nn.RNNCellBase) else "")
     shape = {

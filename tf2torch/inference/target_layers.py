@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from tf2torch.frontends.torch.state import describe
-from tf2torch.inference.layers import Destination, total_size
+from tf2torch.inference.layers import TargetLayer, total_size
 from tf2torch.mapping.conversion import join_keys
 
 _RECURRENT = re.compile(r"(weight_ih|weight_hh|weight_hr|bias_ih|bias_hh)(?:_l(\d+)(_reverse)?)?")
@@ -20,7 +20,7 @@ _BIAS = ("bias", "b", "biases", "beta", "shift", "offset", "b_2")
 _STOCK = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention, nn.PReLU)
 
 
-def find_destinations(model: nn.Module) -> list[Destination]:
+def find_target_layers(model: nn.Module) -> list[TargetLayer]:
     """A tensor that the model ties to another appears once, under its first key."""
     modules = dict(model.named_modules(remove_duplicate=False))
     trained = {name for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -40,7 +40,7 @@ class _Reader:
         self._owner, self._left, self._module = owner, shapes, modules.get(owner)
         self._is_projection = isinstance(modules.get(owner.rpartition(".")[0]), nn.MultiheadAttention) and bool(owner)
 
-    def destinations(self) -> Iterator[Destination]:
+    def destinations(self) -> Iterator[TargetLayer]:
         if isinstance(self._module, nn.MultiheadAttention):
             yield self._attention()
         yield from self._recurrent()
@@ -57,16 +57,16 @@ class _Reader:
         for name in list(self._left):
             yield self._take({"weight": name}, name=join_keys(self._owner, name))
 
-    def _take(self, names: dict[str, str], **known: Any) -> Destination:
+    def _take(self, names: dict[str, str], **known: Any) -> TargetLayer:
         shapes = {standard: self._left.pop(name) for standard, name in names.items()}
         keys = {standard: join_keys(self._owner, name) for standard, name in names.items()}
         shape, name = next(iter(shapes.values())), known.pop("name", self._owner or next(iter(keys.values())))
         known = {"shape": shape, "size": prod(shape), "route": tuple(name.split(".")), **known}
         place = {"name": name, "module": self._module, "owner": self._owner}
         known["is_stock"] = isinstance(self._module, _STOCK) and name == (self._owner or name)
-        return Destination(**place, **known, keys=keys, shapes=shapes, has_bias="bias" in keys)
+        return TargetLayer(**place, **known, keys=keys, shapes=shapes, has_bias="bias" in keys)
 
-    def _attention(self) -> Destination:
+    def _attention(self) -> TargetLayer:
         width = getattr(self._module, "embed_dim", 0)
         names = {"weight": "in_proj_weight", "bias": "in_proj_bias"}
         names |= {f"{part}_proj_weight": f"{part}_proj_weight" for part in "qkv"}
@@ -74,7 +74,7 @@ class _Reader:
         sizes = tuple(prod(self._left[name]) for name in names.values() if name in self._left and name[1] == "_")
         return self._take(held, rows=3 * width, role="qkv", cuts=(width,) * 3, part_sizes=sizes)
 
-    def _recurrent(self) -> Iterator[Destination]:
+    def _recurrent(self) -> Iterator[TargetLayer]:
         cells: dict[tuple[str | None, bool], dict[str, str]] = {}
         for name in self._left:
             if found := _RECURRENT.fullmatch(name):
