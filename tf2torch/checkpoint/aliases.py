@@ -9,6 +9,11 @@ from tf2torch.checkpoint.view import Checkpoint
 _LISTED_ROUTES = 4
 
 
+def escaped(name: str) -> str:
+    """An object's name as a segment of TensorFlow's paths."""
+    return name.replace(".", "..").replace("/", ".S")
+
+
 def unescape(path: str) -> str:
     """Undo TensorFlow's escapes in object paths: `..` is a dot and `.S` a slash."""
     return re.sub(r"\.([.S])", lambda found: "." if found[1] == "." else "/", path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tf2torch.checkpoint.tensor import Tensor
 from tf2torch.common.boxes import Shape
@@ -19,6 +19,35 @@ _CLASS_NAMES = (
     "Muon Nadam NovoGrad RectifiedAdam ScheduleFreeAdamW SGDW Yogi"
 )
 _CLASSES = {name.lower(): name for name in _CLASS_NAMES.split()} | {"momentum": "SGD"}
+
+
+class Slot(NamedTuple):
+    """One of the tensors that an optimizer keeps for each weight, and what each library calls it."""
+
+    torch: str
+    legacy: str  # TF1 and the Keras optimizers before 2.11
+    tf_keras: str
+    keras3: str
+    attribute: str  # the list in which tf-keras and Keras 3 keep them
+    setting: str = ""  # it is kept only if this is on
+
+
+_ADAM = (
+    Slot("exp_avg", "m", "m", "momentum", "_momentums"),
+    Slot("exp_avg_sq", "v", "v", "velocity", "_velocities"),
+    Slot("max_exp_avg_sq", "vhat", "vhat", "velocity_hat", "_velocity_hats", "amsgrad"),
+)
+# Of the optimizers that can be resumed, in the order in which Keras makes them.
+SLOTS = {
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "SGD": (Slot("momentum_buffer", "momentum", "m", "momentum", "momentums", "momentum"),),
+    "RMSprop": (
+        Slot("square_avg", "rms", "velocity", "velocity", "_velocities"),
+        Slot("momentum_buffer", "momentum", "momentum", "momentum", "_momentums", "momentum"),
+        Slot("grad_avg", "mg", "average_gradient", "average_gradient", "_average_gradients", "centered"),
+    ),
+}
 
 
 @dataclass(eq=False)

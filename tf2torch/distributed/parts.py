@@ -26,10 +26,11 @@ class PartReader:
         The engine rounds its reads up to whole tensors where it can, and this leaves it nothing to round up to.
         """
         windows: dict[Tensor, dict[Box, Tensor]] = {}
-        for tensor, needed in value.reads(boxes.whole(value.shape)) if value.nbytes else ():
-            box = _in_pages(tensor, needed)
-            storage = _Window(tensor, box, self._shares.setdefault(tensor, {}))
-            windows.setdefault(tensor, {})[box] = replace(tensor, shape=boxes.extents(box), storage=storage)
+        if value.nbytes:
+            for tensor, needed in value.reads(boxes.whole(value.shape)):
+                box = _in_pages(tensor, needed)
+                storage = _Window(tensor, box, self._shares.setdefault(tensor, {}))
+                windows.setdefault(tensor, {})[box] = replace(tensor, shape=boxes.extents(box), storage=storage)
         return _Narrowed(value.shape, value.dtype, value, windows)
 
     def check(self, team: Team) -> None:

@@ -108,7 +108,8 @@ def _portable(error: Exception) -> Tf2TorchError:
 def share_out(sizes: Sequence[int], ranks: int) -> list[int]:
     """A rank for each piece of work: the largest first, each to the rank that has the least."""
     loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(sizes)
-    for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]) if ranks > 1 else ():
-        load, owners[at] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[at], owners[at]))
+    if ranks > 1:
+        for at in sorted(range(len(sizes)), key=lambda at: -sizes[at]):
+            load, owners[at] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[at], owners[at]))
     return owners

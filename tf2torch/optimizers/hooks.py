@@ -179,8 +179,9 @@ def _decayed(parameters: list[torch.Tensor], factor: float) -> Change:
     for parameter in parameters:
         parameter.mul_(factor)
     stepped = yield
-    for parameter in () if stepped else parameters:
-        parameter.div_(factor)
+    if not stepped:
+        for parameter in parameters:
+            parameter.div_(factor)
 
 
 def _momentum_at_new_rate(group: Group, states: list[dict[str, Any]]) -> Change:
@@ -188,8 +189,9 @@ def _momentum_at_new_rate(group: Group, states: list[dict[str, Any]]) -> Change:
     buffers = [state["momentum_buffer"] for state in states if state.get("momentum_buffer") is not None]
 
     def express_at(rate: float) -> None:
-        for buffer in buffers if rate != group[RECORD]["lr"] else ():
-            buffer.mul_(group[RECORD]["lr"] / rate)
+        if rate != group[RECORD]["lr"]:
+            for buffer in buffers:
+                buffer.mul_(group[RECORD]["lr"] / rate)
         group[RECORD]["lr"] = rate
 
     last, rate = group[RECORD]["lr"], group["lr"]

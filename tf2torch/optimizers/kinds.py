@@ -2,23 +2,13 @@
 
 from typing import Any
 
+from tf2torch.checkpoint.optimizer import SLOTS as STORED_SLOTS
 from tf2torch.checkpoint.optimizer import Family
 
-_ADAM_SLOTS = {
-    "m": "exp_avg", "momentum": "exp_avg",
-    "v": "exp_avg_sq", "velocity": "exp_avg_sq",
-    "vhat": "max_exp_avg_sq", "velocity_hat": "max_exp_avg_sq",
-}  # fmt: skip
 SLOTS = {
-    "Adam": _ADAM_SLOTS,
-    "AdamW": _ADAM_SLOTS,
-    "SGD": {"m": "momentum_buffer", "momentum": "momentum_buffer"},
-    "RMSprop": {
-        "rms": "square_avg", "velocity": "square_avg",
-        "mg": "grad_avg", "average_gradient": "grad_avg",
-        "momentum": "momentum_buffer",
-    },
-}  # fmt: skip
+    kind: {name: slot.torch for slot in slots for name in (slot.legacy, slot.tf_keras, slot.keras3)}
+    for kind, slots in STORED_SLOTS.items()
+}
 REQUIRED_SLOTS = {"Adam": {"exp_avg", "exp_avg_sq"}, "AdamW": {"exp_avg", "exp_avg_sq"}, "RMSprop": {"square_avg"}}
 SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg")
 SETTINGS = {

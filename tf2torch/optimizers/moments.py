@@ -101,9 +101,10 @@ def first_repeat(targets: Sequence[Target], trained: Collection[Tensor]) -> tupl
     reads: dict[Tensor, list[tuple[Target, Box]]] = {}
     selecting = {target.key for target in targets if any(map(_selects_twice, nodes_of(target.value)))}
     for target in targets:
-        for tensor, box in target.value.reads(boxes.whole(target.value.shape)) if target.value.nbytes else ():
-            if tensor in trained:
-                reads.setdefault(tensor, []).append((target, box))
+        if target.value.nbytes:
+            for tensor, box in target.value.reads(boxes.whole(target.value.shape)):
+                if tensor in trained:
+                    reads.setdefault(tensor, []).append((target, box))
     for tensor, uses in reads.items():
         users = list({target.key: target for target, _ in uses}.values())
         # A read is a box around the values that are needed, so an overlap is only a reason to look closer.

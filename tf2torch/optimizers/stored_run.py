@@ -281,7 +281,7 @@ def _others_that_fit(stored: StoredOptimizer) -> list[str]:
 def _readings(stored: StoredOptimizer, kind: str, given: Mapping[str, Any]) -> Iterator[Slots]:
     choices = [{**given, "amsgrad": amsgrad, "use_ema": ema} for amsgrad in (False, True) for ema in (False, True)]
     layouts = {
-        (*[("average",)] * bool(o.get("use_ema")), *(slot_rounds(kind, o, stored.family == "Keras 3") or ()))
+        (*([("average",)] if o.get("use_ema") else []), *(slot_rounds(kind, o, stored.family == "Keras 3") or ()))
         for o in ([stored.config] if stored.config else choices)
     }
     for rounds in filter(None, layouts):
@@ -293,8 +293,9 @@ def _readings(stored: StoredOptimizer, kind: str, given: Mapping[str, Any]) -> I
         for name in (name for names in rounds for _ in range(weights) for name in names):
             columns.setdefault(name, []).append(next(stream))
         shapes = {tuple(slot.shape for slot in column) for column in columns.values()}
-        for order in stored.pairing(shapes.pop()) if len(shapes) == 1 and stored.pairing else ():
-            yield {name: dict(zip(order, column, strict=True)) for name, column in columns.items()}
+        if len(shapes) == 1 and stored.pairing:
+            for order in stored.pairing(shapes.pop()):
+                yield {name: dict(zip(order, column, strict=True)) for name, column in columns.items()}
 
 
 def _is_plausible(slots: Slots, kind: str) -> bool:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch.common.errors import SourceError
+from tf2torch.readers.guards import explain_impostor
 
 MAX_JSON_SIZE = 256 << 20
 
 
-def parse_json(data: bytes, path: Path, list_key: str = "") -> dict[str, Any]:
+def parse_json(data: bytes | str, path: object, list_key: str = "") -> dict[str, Any]:
     """With `list_key`, a bare list is taken to stand under that key."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,6 +39,8 @@ def check_json_size(label: object, size: int) -> None:
 
 
 def read_json(path: Path, list_key: str = "") -> dict[str, Any]:
+    if impostor := explain_impostor(path):
+        raise SourceError(impostor)
     check_json_size(path, path.stat().st_size)
     return parse_json(path.read_bytes(), path, list_key)
 

@@ -8,6 +8,7 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import opened, read_exactly
+from tf2torch.readers.wire import varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_SIZE = 48
@@ -22,19 +23,6 @@ def unmask(masked: int) -> int:
     """The CRC-32C behind TensorFlow's rotated and offset form of it."""
     rotated = (masked - 0xA282EAD8) & 0xFFFFFFFF
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
-
-
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        if at >= len(data):
-            break
-        byte = data[at]
-        at += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    raise SourceError("a length runs past the end of its block")
 
 
 def is_table(path: Path) -> bool:
@@ -74,9 +62,9 @@ def block_entries(path: Path, handle: Handle) -> Iterator[tuple[bytes, bytes]]:
         raise SourceError("a block is shorter than its own restart list")
     key, at = b"", 0
     while at < end:
-        shared, at = read_varint(block, at)
-        fresh, at = read_varint(block, at)
-        length, at = read_varint(block, at)
+        shared, at = varint(block, at, len(block))
+        fresh, at = varint(block, at, len(block))
+        length, at = varint(block, at, len(block))
         if shared > len(key) or at + fresh + length > end or shared + fresh > _MAX_KEY_SIZE:
             raise SourceError("an entry runs past the end of its block")
         key = key[:shared] + block[at : at + fresh]
@@ -85,8 +73,8 @@ def block_entries(path: Path, handle: Handle) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _read_handle(data: bytes, at: int) -> tuple[Handle, int]:
-    offset, at = read_varint(data, at)
-    size, at = read_varint(data, at)
+    offset, at = varint(data, at, len(data))
+    size, at = varint(data, at, len(data))
     return (offset, size), at
 
 
@@ -106,7 +94,7 @@ def _read_block(path: Path, handle: Handle) -> bytes:
         raise SourceError("checksum mismatch in one of its blocks")
     if stored[size] == 0:
         return stored[:size]
-    if stored[size] != 1 or read_varint(stored, 0)[0] > size * _SNAPPY_MAX_RATIO:
+    if stored[size] != 1 or varint(stored, 0, len(stored))[0] > size * _SNAPPY_MAX_RATIO:
         raise SourceError("a block is compressed in an unknown way")
 
     import cramjam

@@ -66,7 +66,8 @@ def link_by_value(
     for name in values:
         if name not in links and (tied := best(name)):
             link(name, min(tied, key=lambda tensor: natural_key(tensor.path)))
-            by_order += [links[name].path] * (len(tied) > 1)
+            if len(tied) > 1:
+                by_order.append(links[name].path)
     # Keras rebuilds a layer that nested models share once for each of them.
     twins = {(wanted[name].label, values[name]): links[name] for name in values if name in links}
     for name in values:

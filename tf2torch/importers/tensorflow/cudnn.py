@@ -32,8 +32,10 @@ def on_the_cpu(layers: Iterable[Any]) -> Iterator[None]:
 def link_converted(checkpoint: Checkpoint, wanted: dict[str, Live], links: dict[str, Tensor]) -> dict[str, Array]:
     """Keras converts CuDNN weights as it loads them into a plain layer. Adds those to `links`, and gives the values."""
     unlinked = {name: live.variable for name, live in wanted.items() if name not in links}
+    if not unlinked:
+        return {}
     converted = {}
-    for stored in _stored_layers(checkpoint) if unlinked else []:
+    for stored in _stored_layers(checkpoint):
         kernel, recurrent, bias = (tensor.read() for tensor in stored)
         gates, halves = recurrent.shape[1] // recurrent.shape[0], bias.reshape(2, -1)
         plain = [*(_plain(one, gates) for one in (kernel, recurrent)), halves if gates == _GRU_GATES else sum(halves)]

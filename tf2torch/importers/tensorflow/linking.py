@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint.aliases import escaped
 from tf2torch.checkpoint.layouts import mirrored_axes
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import count, some
@@ -23,10 +24,6 @@ _MAX_ROOT_DEPTH = 3
 
 def is_keras(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "_flatten_layers")
-
-
-def escaped(name: str) -> str:
-    return name.replace(".", "..").replace("/", ".S")
 
 
 def original_of(checkpoint: Checkpoint, tensor: Tensor) -> Tensor:

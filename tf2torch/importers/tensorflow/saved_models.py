@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.aliases import escaped
 from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.common.text import natural_key
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.op_table import VARIABLE
 from tf2torch.importers.tensorflow.graph_def import read_meta_graph
 from tf2torch.importers.tensorflow.graph_files import open_meta_graph
-from tf2torch.importers.tensorflow.linking import STATE_NOTE, escaped, layer_settings, original_of
+from tf2torch.importers.tensorflow.linking import STATE_NOTE, layer_settings, original_of
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
 from tf2torch.readers.protos import dtype_of, partial_shape
 from tf2torch.readers.wire import map_file

@@ -19,10 +19,11 @@ def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> list[str
     for tensor in tensors:
         tensor.role = role_of_lone_tensor(tensor) if tensor.key else "other"
     guessed = dict.fromkeys(tensor for tensor in tensors if tensor.role in ("state", "optimizer"))
-    for layer in _keras_layers(graph) if guessed else ():
-        for tensor in _variables_of(layer):
-            if tensor in guessed:
-                tensor.role = role_of_model_variable(tensor)
+    if guessed:
+        for layer in _keras_layers(graph):
+            for tensor in _variables_of(layer):
+                if tensor in guessed:
+                    tensor.role = role_of_model_variable(tensor)
     for node in graph.nodes:
         if node.children:
             for tensor in _state_held_by(node):
@@ -36,10 +37,11 @@ def assign_roles_by_graph(graph: ObjectGraph, tensors: list[Tensor]) -> list[str
             if tensor not in trained:
                 tensor.role = "optimizer"
                 guessed.pop(tensor, None)
-    for node in graph.nodes if guessed else ():
-        for item in _items(node, "trainable_variables"):
-            if item.tensor and item.tensor in guessed:  # TensorFlow lists a counter too, unless it is told not to
-                item.tensor.role = role_of_model_variable(item.tensor)
+    if guessed:
+        for node in graph.nodes:
+            for item in _items(node, "trainable_variables"):
+                if item.tensor and item.tensor in guessed:  # TensorFlow lists a counter too, unless it is told not to
+                    item.tensor.role = role_of_model_variable(item.tensor)
     for weight in trained:
         if weight and weight.role == "state":
             weight.role = "weight"

@@ -6,6 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from tf2torch.checkpoint import Node, Tensor
+from tf2torch.checkpoint.aliases import escaped
 from tf2torch.checkpoint.namespace import is_bookkeeping
 from tf2torch.common.errors import SourceError
 from tf2torch.readers import protos
@@ -60,9 +61,8 @@ def read_object_graph(record: Tensor, tensors: list[Tensor]) -> ObjectGraph | No
 
 
 def _link(parent: Node, name: str, child: Node) -> None:
-    escaped = name.replace(".", "..").replace("/", ".S")
-    parent.children[escaped] = child
-    if escaped != name:
+    parent.children[escaped(name)] = child
+    if escaped(name) != name:
         *scopes, last = name.split("/")
         for scope in scopes:
             parent = parent.spellings.setdefault(scope, Node())

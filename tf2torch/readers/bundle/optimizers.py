@@ -1,34 +1,21 @@
 """The optimizers of an object graph. Older ones record their slots; newer ones keep plain lists."""
 
 from tf2torch.checkpoint import Node, Tensor
-from tf2torch.checkpoint.optimizer import Family, StoredOptimizer, class_by_name
+from tf2torch.checkpoint.optimizer import SLOTS, Family, StoredOptimizer, class_by_name
 from tf2torch.readers.bundle.object_graph import ObjectGraph
 from tf2torch.readers.name_roles import mark_slot
 
-# Each class's lists, and what tf-keras and Keras 3 call the slots in them.
-_LISTS = {
-    "RMSprop": {
-        "_velocities": ("velocity", "velocity"),
-        "_momentums": ("momentum", "momentum"),
-        "_average_gradients": ("average_gradient", "average_gradient"),
-    },
-    "Adam": {
-        "_momentums": ("m", "momentum"),
-        "_velocities": ("v", "velocity"),
-        "_velocity_hats": ("vhat", "velocity_hat"),
-    },
-    "SGD": {"momentums": ("m", "momentum")},
-}
-_KERAS3_SLOTS = ("momentum", "velocity", "velocity_hat", "average_gradient", "average")
+_KERAS3_SLOTS = (*dict.fromkeys(slot.keras3 for slots in SLOTS.values() for slot in slots), "average")
 _SIGNS = {"_average_gradients": "RMSprop", "_velocities": "Adam", "momentums": "SGD"}
 
 
 def read_optimizers(graph: ObjectGraph, tensors: list[Tensor]) -> list[StoredOptimizer]:
     """Also links the listed slots to their weights."""
     by_name: dict[str, list[Tensor]] = {}
-    for tensor in tensors if graph.optimizers else ():
-        if tensor.role == "weight":
-            by_name.setdefault(tensor.name, []).append(tensor)
+    if graph.optimizers:
+        for tensor in tensors:
+            if tensor.role == "weight":
+                by_name.setdefault(tensor.name, []).append(tensor)
     wrapped = {node.children[key] for node in graph.optimizers for key in node.children.keys() & {"inner_optimizer"}}
     found = {node: _start(node, node in wrapped) for node in graph.optimizers if "inner_optimizer" not in node.children}
     for slot in graph.slots:
@@ -58,9 +45,9 @@ def _start(node: Node, is_wrapped: bool) -> StoredOptimizer:
 def _link_lists(node: Node, stored: StoredOptimizer, by_name: dict[str, list[Tensor]]) -> None:
     stored.looks_like = next((kind for sign, kind in _SIGNS.items() if sign in node.children), "")
     trained = node.children.get("_trainable_variables")
-    for attribute, words in _LISTS.get(stored.looks_like, {}).items():
-        word = words[trained is not None]
-        for position, child in node.children.get(attribute, Node()).children.items():
+    for listed in SLOTS.get(stored.looks_like, ()):
+        word = listed.tf_keras if trained is None else listed.keras3
+        for position, child in node.children.get(listed.attribute, Node()).children.items():
             if not (slot := child.tensor):
                 continue
             if trained is not None:

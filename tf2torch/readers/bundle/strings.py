@@ -9,7 +9,7 @@ from tf2torch.common import boxes
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.storage import checksum_error, opened, read_exactly
-from tf2torch.readers.table import read_varint
+from tf2torch.readers.wire import varint
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class StringStorage:
         data, at, crc, lengths = bytes(buffer), 0, 0, []
         for _ in range(boxes.volume(boxes.whole(self.shape))):
             try:
-                length, at = read_varint(data, at)
+                length, at = varint(data, at, len(data))
             except SourceError:
                 raise checksum_error(self.path) from None
             if length > self.size:

@@ -67,11 +67,12 @@ def _file(path: Path) -> Found:
         saves = folders.saves_among(folders.contents(path.parent))
         return _only(newest_of_each_run(path.parent, saves), path.parent)
     # One shard alone would pass for a whole model.
-    for other in sorted(path.parent.glob("*.json")) if kind.family in ("keras", "torch", "numpy", "unknown") else []:
-        readable = other != path and other.is_file() and os.access(other, os.R_OK)
-        manifest = Found(formats.identify(other), other) if readable else None
-        if manifest and manifest.format in formats.MANIFESTS and path in folders.shards_of(manifest):
-            return manifest.because(f", since {path.name} is one of its shards")
+    if kind.family in ("keras", "torch", "numpy", "unknown"):
+        for other in sorted(path.parent.glob("*.json")):
+            readable = other != path and other.is_file() and os.access(other, os.R_OK)
+            manifest = Found(formats.identify(other), other) if readable else None
+            if manifest and manifest.format in formats.MANIFESTS and path in folders.shards_of(manifest):
+                return manifest.because(f", since {path.name} is one of its shards")
     return Found(kind, path)
 
 

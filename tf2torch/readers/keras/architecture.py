@@ -15,10 +15,10 @@ from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable, some
 from tf2torch.readers.keras import named, positional
 from tf2torch.readers.keras.config import LayerConfig, parse_config
-from tf2torch.readers.keras.faults import parse_object, reading
+from tf2torch.readers.keras.faults import reading
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import is_known_class
-from tf2torch.readers.manifests import check_json_size
+from tf2torch.readers.manifests import check_json_size, parse_json
 
 _TOP_LAYER = re.compile(r"(?:layers|_layer_checkpoint_dependencies)[/\\]([^/\\]+)")
 _COUNTER = re.compile(r"(_\d+)+$")
@@ -67,7 +67,7 @@ def named_as_in_archive(contents: Contents, config: dict[str, Any]) -> list[Tens
 def read_architecture(path: Path) -> dict[str, Any]:
     with reading(path):
         check_json_size(path, path.stat().st_size)
-        config = parse_object(path, path.read_bytes())
+        config = parse_json(path.read_bytes(), path)
     model = parse_config(config)
     if not model or not model.members:
         raise SourceError(f"{path} lists no layers of a Keras model. Name a file that `model.to_json` wrote.")

@@ -1,7 +1,6 @@
 """`.keras`: `model.weights.h5`, `config.json` and `metadata.json`, in a zip or in a folder."""
 
 import shutil
-import struct
 import tempfile
 import threading
 import zipfile
@@ -18,12 +17,13 @@ from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable, some
 from tf2torch.readers.guards import check_expansion, explain_impostor
-from tf2torch.readers.keras.faults import corrupt, cut_off, parse_object, reading
+from tf2torch.readers.keras.faults import corrupt, cut_off, reading
 from tf2torch.readers.keras.hdf5 import Contents, Region, scan, scan_file
 from tf2torch.readers.keras.positional import name_tensors
-from tf2torch.readers.keras.sharded import read_json, scan_shards
-from tf2torch.readers.manifests import check_json_size
+from tf2torch.readers.keras.sharded import scan_shards
+from tf2torch.readers.manifests import check_json_size, parse_json, read_json
 from tf2torch.readers.storage import RawStorage
+from tf2torch.readers.zips import data_offset
 
 _WEIGHTS, _SHARD_INDEX = "model.weights.h5", "model.weights.json"
 _CONFIG, _METADATA = "config.json", "metadata.json"
@@ -84,7 +84,7 @@ def _zip_parts(path: Path, stack: ExitStack) -> _Parts:
             if member := members.get(folder + name):
                 check_json_size(f"{name} in {path}", member.file_size)
                 with open_member(path, archive, member) as record:
-                    records[name] = parse_object(f"{name} in {path}", record.read(member.file_size))
+                    records[name] = parse_json(record.read(member.file_size), f"{name} in {path}")
         assets = [name for name in members if name.startswith(f"{folder}assets/")]
         return _Parts([scan_member(path, archive, found[0], stack)], records, [path], assets, [])
 
@@ -94,9 +94,6 @@ def _no_weights(path: Path, names: list[str]) -> SourceError:
         f"{path} does not hold exactly one {_WEIGHTS} (it holds {printable(some(names)) or 'nothing'}). "
         'Save the model again with `model.save("NAME.keras")`.'
     )
-
-
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and of the extra field
 
 
 def open_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> zipfile.ZipExtFile:
@@ -117,11 +114,7 @@ def scan_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, s
                 shutil.copyfileobj(source, target, 1 << 20)  # checks the CRC
             return scan(Region(copy, 0, copy.stat().st_size, str(path)), stack)
 
-    with path.open("rb") as file:
-        file.seek(member.header_offset)
-        start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-    if start + member.file_size > path.stat().st_size:
-        raise cut_off(path)
+    start = data_offset(path, member)
     contents = scan(Region(path.absolute(), start, member.file_size, str(path)), stack)
     check = _OnceCheck(RawStorage(path.absolute(), start, (member.file_size,), DTYPES["uint8"], (crc32, member.CRC)))
     for tensor in contents.tensors.values():

@@ -1,10 +1,8 @@
 """Turn whatever bad bytes provoke in h5py, zipfile or json into a SourceError."""
 
-import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from zipfile import BadZipFile
 
 from tf2torch.common.errors import SourceError
@@ -37,13 +35,3 @@ def reading(label: object) -> Iterator[None]:
         if "truncated file" in str(error):
             raise cut_off(label) from None
         raise corrupt(label, str(error) or type(error).__name__) from None
-
-
-def parse_object(label: object, text: str | bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise corrupt(label, f"it is cut off or is not JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise corrupt(label, "it is not a JSON object")
-    return value

@@ -9,12 +9,13 @@ from tf2torch.common.errors import SourceError
 from tf2torch.common.text import some
 from tf2torch.readers.copies import mark_copy, same_bytes
 from tf2torch.readers.keras.config import LayerConfig, parse_config
-from tf2torch.readers.keras.faults import corrupt, parse_object
+from tf2torch.readers.keras.faults import corrupt
 from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.slots import link_early_slots, link_named_slots, named_optimizer
 from tf2torch.readers.keras.theano import mark_kernels
 from tf2torch.readers.keras.weight_names import is_known_class
 from tf2torch.readers.layer_names import add_wrapper_aliases, plain_names
+from tf2torch.readers.manifests import parse_json
 from tf2torch.readers.name_roles import role_of_model_variable
 
 _OWN_WEIGHTS = "top_level_model_weights"
@@ -112,7 +113,7 @@ def _configs_around(weight: Tensor, configs: dict[str, LayerConfig]) -> list[Lay
 
 def _optimizer_config(contents: Contents) -> object:
     try:
-        return parse_object("training_config", contents.text("", "training_config") or "{}").get("optimizer_config")
+        return parse_json(contents.text("", "training_config") or "{}", "training_config").get("optimizer_config")
     except SourceError:
         return None
 
@@ -120,7 +121,7 @@ def _optimizer_config(contents: Contents) -> object:
 def _layer_configs(contents: Contents, notes: list[str]) -> dict[str, LayerConfig]:
     text = contents.text("", "model_config")
     try:
-        model = parse_config(parse_object("model_config", text)) if text else None
+        model = parse_config(parse_json(text, "model_config")) if text else None
     except SourceError:
         notes.append("The model's config cannot be read, so paths come from the weights' names alone.")
         return {}

@@ -3,16 +3,15 @@
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import SourceError
-from tf2torch.readers.guards import explain_impostor, inside
+from tf2torch.readers.guards import inside
 from tf2torch.readers.keras.config import as_dict
-from tf2torch.readers.keras.faults import corrupt, parse_object, reading
+from tf2torch.readers.keras.faults import corrupt, reading
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
 from tf2torch.readers.keras.positional import name_tensors
-from tf2torch.readers.manifests import check_json_size
+from tf2torch.readers.manifests import read_json
 
 _NUMBERED = re.compile(r"(.*)_([0-9]{5})\.weights\.h5")
 _FIX = "Copy every shard next to the .weights.json file."
@@ -32,14 +31,6 @@ def open_sharded_weights(path: Path) -> Checkpoint:
         )
         checkpoint.cleanups.append(stack.pop_all().close)
         return checkpoint
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with reading(path):
-        if impostor := explain_impostor(path):
-            raise SourceError(impostor)
-        check_json_size(path, path.stat().st_size)
-        return parse_object(path, path.read_bytes())
 
 
 def scan_shards(index: Path, stack: ExitStack) -> tuple[dict[Path, Contents], list[str]]:

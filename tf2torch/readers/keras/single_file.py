@@ -11,8 +11,8 @@ from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, natural_key, printable, some
 from tf2torch.readers.keras import architecture, named, positional
 from tf2torch.readers.keras.config import parse_config
-from tf2torch.readers.keras.faults import parse_object
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
+from tf2torch.readers.manifests import parse_json
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".hd5", ".he5", ".keras", ".weights", ".model", "")
 
@@ -42,8 +42,9 @@ def open_hdf5(path: Path, described_by: Path | None = None) -> Checkpoint:
                 f"{printable(some(contents.tensors)) or 'no datasets'}). Name a file that `model.save` or "
                 "`model.save_weights` wrote."
             )
-        for tensor, layer in architecture.layers_of(config, stored) if config else []:
-            tensor.settings = layer.options
+        if config:
+            for tensor, layer in architecture.layers_of(config, stored):
+                tensor.settings = layer.options
         checkpoint = Checkpoint(
             path, kind, tensors, files=files, notes=remarks + notes, optimizers=optimizers, architecture=config
         )
@@ -83,7 +84,7 @@ def _own_config(contents: Contents) -> dict[str, Any] | None:
     if not (text := contents.text("", "model_config")):
         return None
     try:
-        config = parse_object("model_config", text)
+        config = parse_json(text, "model_config")
         parse_config(config)  # refuses one that nests too deep
     except SourceError:
         return {}

@@ -40,7 +40,9 @@ def possible_orders(layers: Sequence[TrainedLayer], shapes: Sequence[Shape]) -> 
             for number in starting.get(shape, []):
                 layer, after = layers[number], done | own[number] | before[number]
                 whole = len(layer.weights)
-                for size in range(1 if layer.may_end_early else whole, whole + 1) if not done & own[number] else ():
+                if done & own[number]:
+                    continue
+                for size in range(1 if layer.may_end_early else whole, whole + 1):
                     taken = layer.weights[:size]
                     if after.bit_count() - at - size > spare or [t.shape for t in taken] != [*shapes[at : at + size]]:
                         continue

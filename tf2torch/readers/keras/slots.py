@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
+from tf2torch.checkpoint.optimizer import SLOTS, StoredOptimizer, class_by_name
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.copies import same_bytes
 from tf2torch.readers.keras.slot_order import TrainedLayer, possible_orders
@@ -107,24 +107,16 @@ def link_numbered_slots(stored: StoredOptimizer, trained: list[Tensor] | None) -
 
 def slot_rounds(optimizer: str, options: Mapping[str, Any], keras3: bool) -> list[tuple[str, ...]] | None:
     """The slots made in each pass over the weights."""
-    rounds: list[tuple[tuple[str, ...], object]]
-    if optimizer in ("Adam", "AdamW"):
-        moments, maximum = (("momentum", "velocity"), "velocity_hat") if keras3 else (("m", "v"), "vhat")
-        rounds = [(moments, True), ((maximum,), options.get("amsgrad"))]
-    elif optimizer == "SGD":
-        rounds = [(("momentum",), options.get("momentum")) if keras3 else (("m",), True)]
-    elif optimizer == "RMSprop":
-        rounds = [
-            (("velocity",), True),
-            (("momentum",), options.get("momentum")),
-            (("average_gradient",), options.get("centered")),
-        ]
-    else:
+    if optimizer not in SLOTS:
         return None
-    return [names for names, present in rounds if present]
-
-
-_PASSES = {"Adam": ("m", "v"), "SGD": ("momentum",), "RMSprop": ("rms",)}
+    always, optional = [], []
+    for slot in SLOTS[optimizer]:
+        name = slot.keras3 if keras3 else slot.tf_keras
+        if not slot.setting or (optimizer == "SGD" and not keras3):  # tf-keras keeps a momentum even if it is 0
+            always.append(name)
+        elif options.get(slot.setting):
+            optional.append((name,))
+    return [tuple(always), *optional] if always else optional
 
 
 def link_early_slots(
@@ -139,7 +131,8 @@ def link_early_slots(
     `weights` include the copies of a layer that nested models share, since these versions give each its own slots.
     """
     counters = [tensor for tensor in variables[:1] if not tensor.shape]
-    slots, names = variables[len(counters) :], _PASSES.get(stored.kind, ())
+    slots, kept = variables[len(counters) :], SLOTS.get(stored.kind, ())
+    names = tuple(slot.legacy for slot in kept if not slot.setting or stored.kind == "SGD")
     stored.scalars, stored.unlinked = {"iterations": counters[0]} if counters else {}, slots
     if "lr" in stored.config:
         stored.config = {"learning_rate": stored.config["lr"], **stored.config}

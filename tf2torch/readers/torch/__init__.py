@@ -105,14 +105,15 @@ def _read_legacy(path: Path) -> _Saved:
         *_, saved, (keys, _) = (inert.load(file, end, references) for _ in range(5))
         dtypes = {found[0]: found[1] for reference in references if (found := storage_of(reference))}
         blobs, offset = {}, file.tell()
-        for key in keys if isinstance(keys, list) else []:
-            if not isinstance(key, str | int) or str(key) not in dtypes:
-                raise Malformed("it lists a storage of unknown type")
-            file.seek(offset)
-            size = int.from_bytes(file.read(8), "little") * dtypes[str(key)].itemsize
-            blobs[str(key)], offset = Blob(path, offset + 8, size), offset + 8 + size
-            if offset > end:
-                raise Malformed("it ends before its tensors do")
+        if isinstance(keys, list):
+            for key in keys:
+                if not isinstance(key, str | int) or str(key) not in dtypes:
+                    raise Malformed("it lists a storage of unknown type")
+                file.seek(offset)
+                size = int.from_bytes(file.read(8), "little") * dtypes[str(key)].itemsize
+                blobs[str(key)], offset = Blob(path, offset + 8, size), offset + 8 + size
+                if offset > end:
+                    raise Malformed("it ends before its tensors do")
 
     def blob(key: str) -> Blob:
         if key not in blobs:

@@ -100,7 +100,7 @@ class _View:
         last = sum((high - 1) * stride for (_, high), stride in zip(box, self.strides, strict=True))
         span = np.empty(last - first + 1, out.dtype)
         self.blob.raw(self.start + first, span.shape, self.dtype).read(boxes.whole(span.shape), span)
-        steps = [stride * out.itemsize * (size > 1) for stride, size in zip(self.strides, out.shape, strict=True)]
+        steps = [stride * out.itemsize if size > 1 else 0 for stride, size in zip(self.strides, out.shape, strict=True)]
         out[...] = np.ndarray(out.shape, out.dtype, span.view("u1"), strides=steps)
 
     def verify(self) -> None:
