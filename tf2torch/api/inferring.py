@@ -12,11 +12,11 @@ from tf2torch.api.migration import PathLike, checked_plan, opened
 from tf2torch.api.verifying import copy_of, given_options, recorded, verify_model
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
-from tf2torch.common.errors import MappingError, Tf2TorchError
+from tf2torch.common.errors import MappingError, NothingToRun, Tf2TorchError
 from tf2torch.common.extras import require
 from tf2torch.frontends.torch.spec import build_model
 from tf2torch.frontends.torch.state import describe
-from tf2torch.frontends.trace import NothingToRun, Trace
+from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
 from tf2torch.inference.proposal import Proposal
 from tf2torch.inference.result import Inference

@@ -7,6 +7,7 @@ from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.tensorflow import record_trace
 from tf2torch.readers import open_source
 from tf2torch.writers.changes import Changes, files_named
@@ -42,13 +43,6 @@ def record(
             record_trace(
                 with_ema(checkpoint) if ema else checkpoint,
                 temporary,
-                inputs=inputs,
-                input_shape=input_shape,
-                tf_model=tf_model,
-                tf_model_args=tf_model_args,
-                outputs=outputs,
-                signature=signature,
-                seed=seed,
-                allow_code=allow_code,
+                RecordingOptions(inputs, input_shape, tf_model, tf_model_args, outputs, signature, seed, allow_code),
             )
     return path

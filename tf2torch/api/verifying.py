@@ -16,6 +16,7 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.extras import require
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.spec import build_model
 from tf2torch.frontends.torch.state import describe, state_of
@@ -118,7 +119,7 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, recording: dict[str
     from tf2torch.frontends.tensorflow import record_trace
 
     with TemporaryDirectory(prefix="tf2torch-") as folder:
-        record_trace(checkpoint, Path(folder) / "trace", **recording)
+        record_trace(checkpoint, Path(folder) / "trace", RecordingOptions(**recording))
         yield Trace(Path(folder) / "trace")
 
 

@@ -64,7 +64,7 @@ def with_ema(checkpoint: Checkpoint) -> Checkpoint:
         damage=checkpoint.damage,
         architecture=checkpoint.architecture,
     )
-    averaged.local, averaged.raw = checkpoint.local, checkpoint
+    averaged.source_kind, averaged.local, averaged.raw = checkpoint.source_kind, checkpoint.local, checkpoint
     return averaged
 
 

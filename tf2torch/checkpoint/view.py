@@ -9,6 +9,7 @@ from typing import Any
 
 from tf2torch.checkpoint.namespace import Node, lend_aliases, tree_of
 from tf2torch.checkpoint.optimizer import StoredOptimizer
+from tf2torch.checkpoint.source_kind import SourceKind
 from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.checkpoint.tensor import ROLES, Tensor
 from tf2torch.common.dtypes import Array
@@ -42,7 +43,7 @@ class Checkpoint(Mapping[str, Array]):
     def __init__(
         self,
         location: Path | str,
-        kind: str,
+        kind: SourceKind | str,
         tensors: Iterable[Tensor],
         *,
         files: Sequence[Path] = (),
@@ -56,7 +57,8 @@ class Checkpoint(Mapping[str, Array]):
         self.location = str(location)
         self.local = Path(location)  # where it lies on this disk, even if `location` is an archive or a URL
         self.raw: Checkpoint | None = None  # the same source before its EMA shadows were swapped in
-        self.kind = kind
+        self.source_kind = kind if isinstance(kind, SourceKind) else SourceKind.OTHER
+        self.kind = kind.value if isinstance(kind, SourceKind) else kind  # for display only
         self.files = list(files) or [Path(location)]
         self.separator = separator
         self.notes = list(notes)

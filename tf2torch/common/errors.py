@@ -11,6 +11,10 @@ class SourceError(Tf2TorchError):
     """The source is missing, ambiguous, damaged or not a weights file."""
 
 
+class NothingToRun(Tf2TorchError):
+    """The source holds weights, but no model that TensorFlow could run."""
+
+
 class CheckError(Tf2TorchError):
     """A check on the values failed, such as a cast that would overflow."""
 

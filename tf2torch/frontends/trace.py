@@ -20,7 +20,7 @@ from fastcrc.crc32 import iso_hdlc as crc32
 from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import DTYPES, Array, DType
-from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.common.errors import SourceError
 from tf2torch.graph import Graph, serialization
 from tf2torch.graph.dataflow import Dataflow, DataOp
 from tf2torch.readers.guards import explain_impostor
@@ -32,10 +32,6 @@ VERSION = 2
 _INDEX = "trace.json"
 _PIECE = 1 << 22
 _INLINE = 256  # numbers; a larger constant gets a file of its own
-
-
-class NothingToRun(Tf2TorchError):
-    """The source holds weights, but no model that TensorFlow could run."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import did_you_mean, size_text
-from tf2torch.frontends.torch.spec import users_code
+from tf2torch.common.user_code import users_code
 from tf2torch.optimizers.choosing import choose_run
 from tf2torch.optimizers.hooks import HELD
 from tf2torch.optimizers.kinds import SLOTS, same_state, tensorflow_defaults

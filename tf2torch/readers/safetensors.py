@@ -6,7 +6,7 @@ from typing import Any
 
 from fastcrc.crc32 import iscsi as crc32c
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.dtypes import DTYPES, SAFETENSORS_NAMES, DType
 from tf2torch.common.errors import SourceError
@@ -60,7 +60,7 @@ def open_safetensors(path: Path, checksums: dict[str, int] | None = None) -> Che
         raise SourceError(f"{path} is cut off: it has {size:,} of {start + end:,} bytes. Fetch it again.")
     if is_alone:
         check_against_record({path: tensors})
-    return Checkpoint(path, "safetensors", tensors, separator=".")
+    return Checkpoint(path, SourceKind.SAFETENSORS, tensors, separator=".")
 
 
 def _is_sound(entry: Any) -> bool:

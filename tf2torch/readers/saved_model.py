@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, size_text, some
 from tf2torch.readers.bundle import open_bundle
@@ -21,7 +21,7 @@ from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
 from tf2torch.readers.tensor_proto import StoredValue, describe
 from tf2torch.readers.wire import Span, map_file, varint
 
-_KIND = "SavedModel"
+_KIND = SourceKind.SAVED_MODEL.value
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _MAX_SEARCHED_TEXT = 2 << 20  # text parses at about a megabyte a second
 # The attribute `value` with a tensor that is no scalar, and not of int32, string, int64 or bool.
@@ -35,7 +35,8 @@ def open_saved_model(folder: Path) -> Checkpoint:
     index = folder / "variables" / "variables.index"
     if index.is_file():
         checkpoint = open_bundle(index)
-        checkpoint.location, checkpoint.local, checkpoint.kind = str(folder), folder, _KIND
+        checkpoint.location, checkpoint.local = str(folder), folder
+        checkpoint.source_kind, checkpoint.kind = SourceKind.SAVED_MODEL, _KIND
         if graph_file:
             _add_frozen_weights(checkpoint, graph_file)
         if not any(tensor.role == "weight" for tensor in checkpoint.tensors.values()):
@@ -64,7 +65,7 @@ def _open_without_variables(folder: Path, graph_file: Path, index: Path) -> Chec
     notes = notes_on(nodes, tensors)
     if len(graphs) > 1:
         notes.append(f"It has {len(graphs)} graphs. The constants of all but the first are under meta_graph_N/.")
-    return link_names(Checkpoint(folder, _KIND, tensors, notes=notes))
+    return link_names(Checkpoint(folder, SourceKind.SAVED_MODEL, tensors, notes=notes))
 
 
 def _in_graph(tensor: Tensor, number: int) -> Tensor:

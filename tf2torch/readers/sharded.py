@@ -76,5 +76,7 @@ def _join(location: Path, paths: list[Path]) -> Checkpoint:
         separator=shards[0].separator,
         notes=dict.fromkeys(note for shard in shards for note in shard.notes),
     )
+    if shards[0].source_kind.is_torch:  # Keras cannot load HDF5 shards through such an index
+        checkpoint.source_kind = shards[0].source_kind
     checkpoint.cleanups += [shard.close for shard in shards]
     return checkpoint

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tf2torch.checkpoint import Checkpoint, Storage, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Storage, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.boxes import Box, Shape, extents
 from tf2torch.common.dtypes import Array, DType
@@ -49,7 +49,7 @@ def open_v1_checkpoint(path: Path) -> Checkpoint:
         Tensor(protos.text(name), shape, dtype, SlicedStorage(shape, pieces[name]))
         for name, (shape, dtype) in sorted(types.items())
     ]
-    return Checkpoint(path, "V1 checkpoint", tensors, files=files, notes=assign_roles_by_name(tensors))
+    return Checkpoint(path, SourceKind.V1_CHECKPOINT, tensors, files=files, notes=assign_roles_by_name(tensors))
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """From a source and the user's options to a finished trace."""
 
 from pathlib import Path
-from typing import Any
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
 from tf2torch.frontends.tensorflow.inputs import describe, fit_arrays, fit_shapes, read_inputs, read_shapes
 from tf2torch.frontends.tensorflow.safety import check_ops
@@ -16,33 +16,19 @@ from tf2torch.graph.dataflow import DataOp
 from tf2torch.graph.op_table import BATCH_NORM, RANDOM
 from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure
 from tf2torch.importers.tensorflow.runtime import quiet_logger
-from tf2torch.importers.tensorflow.sources import Choices, find_model
+from tf2torch.importers.tensorflow.sources import find_model
 
 
-def record_trace(
-    checkpoint: Checkpoint,
-    path: Path,
-    *,
-    inputs: Any = None,
-    input_shape: Any = None,
-    tf_model: Any = None,
-    tf_model_args: Any = None,
-    outputs: Any = None,
-    signature: str | None = None,
-    seed: int = 0,
-    allow_code: bool = False,
-) -> None:
+def record_trace(checkpoint: Checkpoint, path: Path, options: RecordingOptions) -> None:
     """Run the model once on the checkpoint's values, and write what it computed to `path`."""
-    if inputs is not None and input_shape is not None:
+    if options.inputs is not None and options.input_shape is not None:
         raise Tf2TorchError("Pass --input or --input-shape, not both.")
-    if seed < 0:
-        raise Tf2TorchError(f"The seed must be 0 or more, not {seed}.")
+    if options.seed < 0:
+        raise Tf2TorchError(f"The seed must be 0 or more, not {options.seed}.")
     checkpoint.require_intact()
-    given = None if inputs is None else read_inputs(inputs)
-    shapes = None if input_shape is None else read_shapes(input_shape)
-    tensors = [outputs] if isinstance(outputs, str) else list(outputs or ())
-    choices = Choices(tf_model, tf_model_args, tensors, signature, allow_code, isinstance(given, dict))
-    open_model = find_model(checkpoint, choices)
+    given = None if options.inputs is None else read_inputs(options.inputs)
+    shapes = None if options.input_shape is None else read_shapes(options.input_shape)
+    open_model = find_model(checkpoint, options, inputs_are_named=isinstance(given, dict))
     with quiet_logger():
         model, arrays = open_model(), None
         _require_numbers(model)
@@ -58,10 +44,10 @@ def record_trace(
             try:
                 program = model.build(attempt).copy()
                 program.prune()
-                check_ops(program, allow_code)
+                check_ops(program, options.allow_code)
                 if were_chosen:
                     program.notes.append(f"Unknown dimensions were chosen: {describe(attempt)}. See --input-shape.")
-                _write(checkpoint, program, attempt, arrays or seeded_arrays(program, attempt, seed), path)
+                _write(checkpoint, program, attempt, arrays or seeded_arrays(program, attempt, options.seed), path)
                 return
             except RunFailure as failure:
                 failures.append(failure)

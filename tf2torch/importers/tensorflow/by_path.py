@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
 from tf2torch.readers.keras.architecture import named_as_in_archive
@@ -17,7 +17,7 @@ def fill_by_path(model: Any, checkpoint: Checkpoint, config: dict[str, Any]) -> 
     """Every variable must find one tensor by its layer's name and its own, and every weight must be used."""
     with ExitStack() as stack:
         tensors = list(checkpoint.tensors.values())
-        if checkpoint.kind == "Keras weights":  # its paths need not hold the layers' names
+        if checkpoint.source_kind is SourceKind.KERAS_WEIGHTS:  # its paths need not hold the layers' names
             tensors = named_as_in_archive(scan_file(checkpoint.local, stack), config)
         weights = [tensor for tensor in tensors if tensor.role == "weight"]
         pairs = _pairs(model, weights)

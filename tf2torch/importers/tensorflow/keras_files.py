@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
 from tf2torch.importers.tensorflow.by_path import fill_by_path
@@ -20,7 +20,12 @@ from tf2torch.importers.tensorflow.runtime import keras_package, short_message
 from tf2torch.readers.keras.config import as_dict
 
 Config = dict[str, Any]
-SUFFIXES = {"Keras archive": ".keras", "Keras HDF5": ".h5", "Keras weights": ".weights.h5"}
+SUFFIXES = {
+    SourceKind.KERAS_ARCHIVE: ".keras",
+    SourceKind.KERAS_HDF5: ".h5",
+    SourceKind.KERAS_WEIGHTS: ".weights.h5",
+    SourceKind.SHARDED_KERAS_WEIGHTS: ".weights.json",
+}
 _FOR_TRAINING = ("_initializer", "_regularizer", "_constraint", "compile_config")
 _MOVED_MODULE = re.compile(r"keras\.(engine\..*|layers\.(?!experimental).*)")  # into `src`, with TensorFlow 2.13
 _CARRIES_CODE = {"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
@@ -78,7 +83,7 @@ def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
     """Call `refuse_code` first. Weights in other formats than Keras 3's are left to `link_variables`."""
     with _rebuilding(config, label) as keras:
         model = _deserialize(keras, config)
-    if checkpoint.kind in ("Keras archive", "Keras weights") and model.built:
+    if checkpoint.source_kind in SUFFIXES.keys() - {SourceKind.KERAS_HDF5} and model.built:
         try:  # Keras's own loader comes first, since it checks the names that our readers give
             with warnings.catch_warnings(), named_as(checkpoint) as path:
                 warnings.simplefilter("ignore")
@@ -171,11 +176,17 @@ def _is_about_bytecode(error: BaseException | None) -> bool:
 @contextmanager
 def named_as(checkpoint: Checkpoint) -> Iterator[str]:
     """Keras tells formats by the file's name, where we go by its content."""
-    path, suffix = checkpoint.local, SUFFIXES[checkpoint.kind]
+    path, suffix = checkpoint.local, SUFFIXES[checkpoint.source_kind]
     if path.is_dir() or "".join(path.suffixes[-2:]) == suffix:
         yield str(path)
         return
     with tempfile.TemporaryDirectory(prefix="tf2torch-") as folder:
         link = Path(folder, f"model{suffix}")
         link.symlink_to(path.resolve())
+        if checkpoint.source_kind is SourceKind.SHARDED_KERAS_WEIGHTS:
+            # Keras looks for shards both by the names in the index and by the index's own name.
+            for number, shard in enumerate(sorted(checkpoint.files[1:])):
+                Path(folder, shard.name).symlink_to(shard.resolve())
+                if not (numbered := Path(folder, f"model_{number:05}.weights.h5")).exists():
+                    numbered.symlink_to(shard.resolve())
         yield str(link)

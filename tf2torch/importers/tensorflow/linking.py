@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint import Checkpoint, Node, SourceKind, Tensor
 from tf2torch.checkpoint.aliases import escaped
 from tf2torch.checkpoint.layouts import mirrored_axes
 from tf2torch.common.errors import Tf2TorchError
@@ -48,7 +48,7 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
     walked = _link_by_structure(stored, model, wanted)
     links, notes = link_by_value(stored, wanted, walked)
     converted = link_converted(stored, wanted, links)
-    if _unlinked_floats(wanted, links) and stored.kind in SUFFIXES and hasattr(model, "load_weights"):
+    if _unlinked_floats(wanted, links) and stored.source_kind in SUFFIXES and hasattr(model, "load_weights"):
         with _weights_loaded(model, stored):
             links, notes = link_by_value(stored, wanted, {})
             converted = link_converted(stored, wanted, links)
@@ -102,7 +102,7 @@ def _survey(model: Any) -> tuple[dict[int, Any], set[int]]:
 
 def _link_by_structure(checkpoint: Checkpoint, model: Any, wanted: dict[str, Live]) -> dict[str, Tensor]:
     """Walk both object graphs as a restore would, from whichever object the model was saved under."""
-    if checkpoint.kind not in ("TF2 checkpoint", "SavedModel"):
+    if checkpoint.source_kind not in (SourceKind.TF2_CHECKPOINT, SourceKind.SAVED_MODEL):
         return {}
     names = {_key(live.variable): name for name, live in wanted.items()}
     known_children: dict[int, dict[str, Any]] = {}

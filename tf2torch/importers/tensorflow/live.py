@@ -12,7 +12,7 @@ import numpy as np
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import Tf2TorchError
-from tf2torch.frontends.torch.spec import find_object, users_code
+from tf2torch.common.user_code import find_object, users_code
 from tf2torch.importers.tensorflow.cudnn import on_the_cpu
 from tf2torch.importers.tensorflow.graph_def import from_graph_def
 from tf2torch.importers.tensorflow.linking import is_keras, link_variables

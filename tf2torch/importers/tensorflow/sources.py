@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.errors import SourceError, Tf2TorchError
-from tf2torch.frontends.trace import NothingToRun
+from tf2torch.checkpoint import Checkpoint, SourceKind
+from tf2torch.common.errors import NothingToRun, SourceError, Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.importers.tensorflow import graph_files, keras_files, live, saved_models
 from tf2torch.importers.tensorflow.graph_def import infer_types
 from tf2torch.importers.tensorflow.keras_files import Config
@@ -20,18 +21,9 @@ _T = TypeVar("_T")
 _PASS_CODE = "Pass --tf-model SPEC (package.module:name or file.py:name) with code that builds the model"
 
 
-class Choices(NamedTuple):
-    tf_model: Any = None
-    tf_model_args: Any = None
-    outputs: list[str] = []  # noqa: RUF012
-    signature: str | None = None
-    allow_code: bool = False
-    inputs_are_named: bool = False
-
-
-def import_program(checkpoint: Checkpoint, choices: Choices) -> Program:
+def import_program(checkpoint: Checkpoint, options: RecordingOptions) -> Program:
     """The op graph for inference, with every tensor's type, and with the inputs' free dimensions left free."""
-    open_model = find_model(checkpoint, choices)
+    open_model = find_model(checkpoint, options)
     with quiet_logger():
         model = open_model()
         if model.inputs is None:
@@ -42,46 +34,48 @@ def import_program(checkpoint: Checkpoint, choices: Choices) -> Program:
     return program
 
 
-def find_model(checkpoint: Checkpoint, choices: Choices) -> Callable[[], Model]:
+def find_model(
+    checkpoint: Checkpoint, options: RecordingOptions, inputs_are_named: bool = False
+) -> Callable[[], Model]:
     """What needs no TensorFlow is refused here, before the wait for its import."""
-    kind, place = checkpoint.kind, checkpoint.local
-    if choices.tf_model_args is not None and choices.tf_model is None:
+    kind, place = checkpoint.source_kind, checkpoint.local
+    if options.tf_model_args is not None and options.tf_model is None:
         raise Tf2TorchError("--tf-model-args needs --tf-model.")
-    if isinstance(choices.tf_model, str | os.PathLike) and os.fspath(choices.tf_model).lower().endswith(".json"):
-        if choices.tf_model_args is not None:
+    if isinstance(options.tf_model, str | os.PathLike) and os.fspath(options.tf_model).lower().endswith(".json"):
+        if options.tf_model_args is not None:
             raise Tf2TorchError("--tf-model-args has no use with a .json file. Leave it out.")
-        file = Path(os.path.expanduser(choices.tf_model))
-        return _from_json(checkpoint, read_architecture(file), file, choices)
-    if choices.tf_model is not None:
-        _refuse_unused(choices, "a live model")
+        file = Path(os.path.expanduser(options.tf_model))
+        return _from_json(checkpoint, read_architecture(file), file, options)
+    if options.tf_model is not None:
+        _refuse_unused(options, "a live model")
         return lambda: live.open_live(
-            checkpoint, live.build(choices.tf_model, choices.tf_model_args), inputs_are_named=choices.inputs_are_named
+            checkpoint, live.build(options.tf_model, options.tf_model_args), inputs_are_named=inputs_are_named
         )
-    if kind == "SavedModel":
-        return partial(saved_models.open_saved_model, checkpoint, choices.signature, choices.outputs)
-    if kind.startswith("Keras") and (config := checkpoint.architecture) is not None:
+    if kind is SourceKind.SAVED_MODEL:
+        return partial(saved_models.open_saved_model, checkpoint, options.signature, options.output_tensors)
+    if kind in keras_files.SUFFIXES and (config := checkpoint.architecture) is not None:
         if "json_file" in config:
-            return _from_json_beside(checkpoint, config, choices)
+            return _from_json_beside(checkpoint, config, options)
         if "class_name" not in config:
             raise SourceError(f"The model's config in {place.name} is corrupt. Save it again, or pass --tf-model.")
-        _check_keras(config, checkpoint.location, choices)
+        _check_keras(config, checkpoint.location, options)
         return lambda: live.open_live(checkpoint, keras_files.load(checkpoint, config), trusted=False)
-    if kind == "frozen graph":
-        _refuse_unused(choices._replace(outputs=[]), "a frozen graph")
-        return partial(graph_files.open_graph_file, checkpoint, place, choices.outputs, None)
-    if kind in ("TF1 checkpoint", "V1 checkpoint") and (meta := _meta_graph_of(checkpoint)):
-        return partial(graph_files.open_graph_file, checkpoint, meta, choices.outputs, choices.signature)
-    if kind == "unfrozen graph":
+    if kind is SourceKind.FROZEN_GRAPH:
+        _refuse_unused(replace(options, outputs=None), "a frozen graph")
+        return partial(graph_files.open_graph_file, checkpoint, place, options.output_tensors, None)
+    if kind in (SourceKind.TF1_CHECKPOINT, SourceKind.V1_CHECKPOINT) and (meta := _meta_graph_of(checkpoint)):
+        return partial(graph_files.open_graph_file, checkpoint, meta, options.output_tensors, options.signature)
+    if kind is SourceKind.UNFROZEN_GRAPH:
         raise Tf2TorchError(
             f"{checkpoint.location} is a graph without the values of its variables. "
             "Name the checkpoint that was saved with it, with its .meta file beside it."
         )
-    if kind.startswith(("TFLite", "TF.js")):
+    if kind in (SourceKind.TFLITE, SourceKind.TFJS_GRAPH, SourceKind.TFJS_LAYERS):
         raise NothingToRun(
-            f"{checkpoint.location} is a {kind}, which TensorFlow cannot run op by op. "
+            f"{checkpoint.location} is a {checkpoint.kind}, which TensorFlow cannot run op by op. "
             f"Name the SavedModel or Keras file that it was made from. Or: {_PASS_CODE}."
         )
-    if kind.startswith(("torch", "safetensors")):
+    if kind.is_torch:
         raise Tf2TorchError(f"{checkpoint.location} holds torch weights. Name the TensorFlow model as the source.")
     raise NothingToRun(
         f"{checkpoint.location} holds weights only, and no model to run. {_PASS_CODE}, or with its .json; "
@@ -89,18 +83,18 @@ def find_model(checkpoint: Checkpoint, choices: Choices) -> Callable[[], Model]:
     )
 
 
-def _check_keras(config: Config, label: object, choices: Choices) -> None:
-    _refuse_unused(choices, "a Keras file")
-    if not choices.allow_code:
+def _check_keras(config: Config, label: object, options: RecordingOptions) -> None:
+    _refuse_unused(options, "a Keras file")
+    if not options.allow_code:
         keras_files.refuse_code(config, label)
 
 
-def _from_json(checkpoint: Checkpoint, config: Config, file: object, choices: Choices) -> Callable[[], Model]:
-    _check_keras(config, file, choices)
+def _from_json(checkpoint: Checkpoint, config: Config, file: object, options: RecordingOptions) -> Callable[[], Model]:
+    _check_keras(config, file, options)
     return lambda: live.open_live(checkpoint, keras_files.rebuild(checkpoint, config, file), trusted=False)
 
 
-def _from_json_beside(checkpoint: Checkpoint, config: Config, choices: Choices) -> Callable[[], Model]:
+def _from_json_beside(checkpoint: Checkpoint, config: Config, options: RecordingOptions) -> Callable[[], Model]:
     """If the architecture cannot be run, the weights can still do all that they could without it."""
 
     def or_weights_only(step: Callable[[], _T]) -> _T:
@@ -110,18 +104,19 @@ def _from_json_beside(checkpoint: Checkpoint, config: Config, choices: Choices) 
             (checkpoint.raw or checkpoint).notes.append(" ".join(str(error).splitlines()))
             raise NothingToRun(str(error)) from error
 
-    open_model = or_weights_only(lambda: _from_json(checkpoint, config, config["json_file"], choices))
+    open_model = or_weights_only(lambda: _from_json(checkpoint, config, config["json_file"], options))
     return partial(or_weights_only, open_model)
 
 
-def _refuse_unused(choices: Choices, source: str) -> None:
-    for flag, value in (("--output-tensor", choices.outputs), ("--signature", choices.signature)):
+def _refuse_unused(options: RecordingOptions, source: str) -> None:
+    for flag, value in (("--output-tensor", options.output_tensors), ("--signature", options.signature)):
         if value:
             raise Tf2TorchError(f"{flag} has no use with {source}. Leave it out.")
 
 
 def _meta_graph_of(checkpoint: Checkpoint) -> Path | None:
-    if checkpoint.kind == "TF1 checkpoint":  # a path cannot hold a prefix such as `ck/`, so go by the index
+    if checkpoint.source_kind is SourceKind.TF1_CHECKPOINT:
+        # A path cannot hold a prefix such as `ck/`, so go by the index.
         file, prefix = checkpoint.files[0], checkpoint.files[0].name.removesuffix(".index")
     else:
         file, prefix = checkpoint.local, checkpoint.local.name

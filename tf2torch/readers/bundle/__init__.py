@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.bundle.graph_roles import assign_roles_by_graph
 from tf2torch.readers.bundle.index import read_index
@@ -39,7 +39,7 @@ def open_bundle(index: Path) -> Checkpoint:
     prefix = str(index).removesuffix(".index")
     return Checkpoint(
         Path(prefix),
-        "TF2 checkpoint" if record else "TF1 checkpoint",
+        SourceKind.TF2_CHECKPOINT if record else SourceKind.TF1_CHECKPOINT,
         tensors,
         files=[index, *shards.paths(), Path(prefix + ".meta"), index.with_name("checkpoint")],
         graph=graph.root if graph else None,

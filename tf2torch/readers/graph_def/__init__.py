@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.graph_def.constants import Flow, link_names, list_constants, notes_on, variables_among
 from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
@@ -16,5 +16,5 @@ def open_graph_def(path: Path) -> Checkpoint:
     if others:
         raise SourceError(f"{path} is a SavedModel with several graphs. Name it saved_model.pb and open its folder.")
     tensors = list(list_constants(graph, Flow(graph)).values())
-    kind = "unfrozen graph" if variables_among(all_nodes(graph)) else "frozen graph"
+    kind = SourceKind.UNFROZEN_GRAPH if variables_among(all_nodes(graph)) else SourceKind.FROZEN_GRAPH
     return link_names(Checkpoint(path, kind, tensors, notes=notes_on(all_nodes(graph), tensors)))

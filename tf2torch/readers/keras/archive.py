@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch.checkpoint import Checkpoint, Storage
+from tf2torch.checkpoint import Checkpoint, SourceKind, Storage
 from tf2torch.common.boxes import Box
 from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.common.errors import SourceError
@@ -46,7 +46,7 @@ def open_keras_archive(path: Path) -> Checkpoint:
         if parts.assets:
             notes.append(f"Its assets are not tensors, and are not migrated: {some(parts.assets)}.")
         checkpoint = Checkpoint(
-            path, "Keras archive", tensors, files=parts.files, notes=parts.notes + notes, optimizers=optimizers
+            path, SourceKind.KERAS_ARCHIVE, tensors, files=parts.files, notes=parts.notes + notes, optimizers=optimizers
         )
         if config := parts.records.get(_CONFIG):
             checkpoint.architecture = {**config, "keras_version": version}

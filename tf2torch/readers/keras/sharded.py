@@ -4,7 +4,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
 from tf2torch.readers.guards import inside
 from tf2torch.readers.keras.config import as_dict
@@ -23,7 +23,7 @@ def open_sharded_weights(path: Path) -> Checkpoint:
         tensors, naming_notes, optimizers = name_tensors(path, list(shards.values()))
         checkpoint = Checkpoint(
             path,
-            "sharded Keras weights",
+            SourceKind.SHARDED_KERAS_WEIGHTS,
             tensors,
             files=[path, *shards],
             notes=notes + naming_notes,

@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py  # type: ignore[import-untyped, unused-ignore]
 
-from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, natural_key, printable, some
 from tf2torch.readers.keras import architecture, named, positional
@@ -33,9 +33,9 @@ def open_hdf5(path: Path, described_by: Path | None = None) -> Checkpoint:
             files.append(described_by)
             remarks.append(f"Found the architecture of {path.name} in {described_by.name}.")
         if (group := named.weights_group(contents)) is not None:
-            kind, (tensors, notes, optimizers) = "Keras HDF5", named.name_tensors(contents, group)
+            kind, (tensors, notes, optimizers) = SourceKind.KERAS_HDF5, named.name_tensors(contents, group)
         elif positional.is_positional(contents):
-            kind, (tensors, notes, optimizers) = "Keras weights", positional.name_tensors(path, [contents])
+            kind, (tensors, notes, optimizers) = SourceKind.KERAS_WEIGHTS, positional.name_tensors(path, [contents])
         else:
             raise SourceError(
                 f"{path} is an HDF5 file, but holds no Keras weights (it holds "

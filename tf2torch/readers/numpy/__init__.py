@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import some
 from tf2torch.readers.finding.dumps import DUMP_NAME, dumps_in
@@ -84,6 +84,6 @@ def _checkpoint(location: Path, dump: Dump, files: list[Path], stack: ExitStack)
         notes.append(f"{location} holds Python objects ({some(dump.foreign)}). No code was run to read their arrays.")
     if dump.has_networks:
         notes.append(_RUNTIME_SCALE)
-    checkpoint = Checkpoint(location, "NumPy dump", tensors, files=files, notes=notes)
+    checkpoint = Checkpoint(location, SourceKind.NUMPY, tensors, files=files, notes=notes)
     checkpoint.cleanups.append(stack.pop_all().close)
     return checkpoint

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count
@@ -61,7 +61,9 @@ def _open(path: Path, model: Any) -> Checkpoint:
         notes = ["This TF.js model holds no weights."]
     if converted := sum(isinstance(tensor.storage, ConvertedStorage) for tensor in tensors):
         notes.append(f"Dequantised {count(converted, 'tensor')}. The rounding of quantisation remains.")
-    return Checkpoint(path, f"TF.js {'graph' if is_graph else 'layers'} model", tensors, files=files, notes=notes)
+    return Checkpoint(
+        path, SourceKind.TFJS_GRAPH if is_graph else SourceKind.TFJS_LAYERS, tensors, files=files, notes=notes
+    )
 
 
 def _shard_file(path: Path, name: str) -> Path:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, some
@@ -49,7 +49,7 @@ def open_tflite(path: Path) -> Checkpoint:
         layers = stated_layers(subgraphs)
     except SourceError as error:
         raise _unreadable(path, error) from None
-    checkpoint = Checkpoint(path, "TFLite model", tensors, notes=_notes(tensors, renamed, layers))
+    checkpoint = Checkpoint(path, SourceKind.TFLITE, tensors, notes=_notes(tensors, renamed, layers))
     checkpoint.stated_layers = layers
     return checkpoint
 

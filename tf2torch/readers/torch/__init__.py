@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf2torch.checkpoint import Checkpoint, Role, Tensor
+from tf2torch.checkpoint import Checkpoint, Role, SourceKind, Tensor
 from tf2torch.checkpoint.view import check_tensor_count
 from tf2torch.common.dtypes import DTYPES, TORCH_DTYPES, DType
 from tf2torch.common.errors import SourceError
@@ -44,7 +44,7 @@ def open_torch_file(path: Path) -> Checkpoint:
             check_tensor_count(path, len(saved.contents.items))
             tensors = [_tensor(item, saved) for item in saved.contents.items]
         check_expansion(str(path), path.stat().st_size, max((tensor.nbytes for tensor in tensors), default=0))
-        checkpoint = Checkpoint(path, "torch file", tensors, separator=".", notes=_notes(path, saved))
+        checkpoint = Checkpoint(path, SourceKind.TORCH_FILE, tensors, separator=".", notes=_notes(path, saved))
         checkpoint.cleanups.append(stack.pop_all().close)
         return checkpoint
 
