@@ -114,7 +114,7 @@ def infer_for(
         document = parse_mapping(text, str(path or "the inferred mapping"))
         refusal = _refusal(document, checkpoint, None if model is None else describe(model), ema)
         undecided = tuple(dict.fromkeys(question.target for question in proposal.questions))
-        is_explained = undecided or "The models differ:" in proposal.notes
+        is_explained = undecided or proposal.models_differ
         notes = (*proposal.notes, *([] if is_explained else refusal))
         result = Inference(text, not refusal, undecided, notes, None, path, proposal)
         if changes:

@@ -12,7 +12,7 @@ from tf2torch.checkpoint import Checkpoint, Node
 from tf2torch.inference.candidates import Candidate, candidates_of, place_of
 from tf2torch.inference.layers import Link, Pairs, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.layout_context import LayoutContext
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.proposal import FlatRule, layer_rule, listed
 from tf2torch.inference.source_layers import read_with
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.build import ShapeError
@@ -25,11 +25,11 @@ _SUBMODULES |= {"depthwise": "depthwise", "pointwise": "pointwise"}
 
 @dataclass
 class Assembly:
-    rules: dict[Link, list[RuleText]] = field(default_factory=dict)  # in execution order
+    rules: dict[Link, list[FlatRule]] = field(default_factory=dict)  # in execution order
     misfits: dict[Link, str] = field(default_factory=dict)
 
     @property
-    def flat(self) -> list[RuleText]:
+    def flat(self) -> list[FlatRule]:
         return [rule for rules in self.rules.values() for rule in rules]
 
 
@@ -49,7 +49,7 @@ class Assembler:
 
     def assemble(self, pairs: Pairs, chosen: Mapping[TargetLayer, int]) -> Assembly:
         """`chosen` has the number of a link's way, under one of its destinations."""
-        assembly, additions = Assembly(), dict[SourceLayer, RuleText]()
+        assembly, additions = Assembly(), dict[SourceLayer, FlatRule]()
         for link in links_of(pairs):
             conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.destinations)
             way = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
@@ -75,19 +75,19 @@ class Assembler:
                     assembly.misfits.pop(link, None)
         return assembly
 
-    def _without_wrappers(self, rule: RuleText, cell: SourceLayer) -> RuleText:
+    def _without_wrappers(self, rule: FlatRule, cell: SourceLayer) -> FlatRule:
         for depth in range(len(cell.route) - 1, 0, -1):
-            shorter = {**rule, "from": self._checkpoint.separator.join(cell.route[:depth])}
+            shorter: FlatRule = {**rule, "from": self._checkpoint.separator.join(cell.route[:depth])}
             if "cell" not in cell.route[depth] or not self._takes_just(shorter, [cell]):
                 break
             rule = shorter
         return rule
 
-    def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[RuleText]]) -> RuleText | None:
+    def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[FlatRule]]) -> FlatRule | None:
         origins = [origin for link in links for origin in link.origins]
         pairs = [pair for link in links for pair in link.pairs]
         modules = {source.role: target.layer.owner for target, source in pairs}
-        rule: RuleText
+        rule: FlatRule
         if any(isinstance(target.layer.module, nn.MultiheadAttention) for target, _ in pairs):
             is_one_module = modules.get("output") == join_keys(modules.get("query", ""), "out_proj")
             if not is_one_module or any(target.role != source.role for target, source in pairs):
@@ -101,8 +101,10 @@ class Assembler:
             if len({target.layer.stage for target, _ in pairs}) > 1:
                 return None
             options = {key: value for key, value in rules[0][0].get("with", {}).items() if key != "reverse"}
-            rule = {**{k: v for k, v in rules[0][0].items() if k != "with"}, "from": scope}
-            rule |= {"with": options} if options else {}
+            rule = {**rules[0][0], "from": scope}
+            rule.pop("with", None)
+            if options:
+                rule["with"] = options
             if any("omit" in each[0] for each in rules):
                 return None
         else:
@@ -112,8 +114,8 @@ class Assembler:
             rule = _with_submodules(scope, modules)
         return rule if self._fits_exactly(rule, origins, [target.layer for target, _ in pairs]) else None
 
-    def _read(self, rule: RuleText) -> dict[str, Any]:
-        route = self._checkpoint.split(rule["from"])
+    def _read(self, rule: FlatRule) -> dict[str, Any]:
+        route = self._checkpoint.split(listed(rule["from"])[0])
         nodes = (namespace.find(route) for namespace in self._checkpoint.namespaces())
         node = next((node for node in nodes if node and node.leads_to_tensor()), Node())
         try:
@@ -121,28 +123,28 @@ class Assembler:
         except (Misfit, ShapeError):
             return {}
 
-    def _takes_just(self, rule: RuleText, origins: Sequence[SourceLayer]) -> bool:
+    def _takes_just(self, rule: FlatRule, origins: Sequence[SourceLayer]) -> bool:
         taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
         return taken == {tensor for origin in origins for tensor in origin.tensors.values()}
 
     def _fits_exactly(
-        self, rule: RuleText, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]
+        self, rule: FlatRule, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]
     ) -> bool:
         wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}
         written, renames = {}, rule.get("rename", {})
         for name, value in self._read(rule).items():
             module, _, rest = name.partition(".")
-            key = join_keys(rule["to"].strip("."), renames.get(module, module), rest)
+            key = join_keys(listed(rule["to"])[0].strip("."), renames.get(module, module), rest)
             if isinstance(value, Expr) or key in wanted:
                 written[key] = (value if isinstance(value, Expr) else value.value).shape
             else:
-                rule.setdefault("omit", []).append(name)
+                rule["omit"] = [*listed(rule.get("omit", [])), name]
         return written == wanted and self._takes_just(rule, origins)
 
 
-def _with_submodules(scope: str, modules: dict[str, str]) -> RuleText:
+def _with_submodules(scope: str, modules: dict[str, str]) -> FlatRule:
     module, names = place_of({_SUBMODULES[role]: name for role, name in modules.items()})
-    rule: RuleText = {"from": scope, "to": module or "."}
-    rule |= {"layer": "separable_conv"} if "depthwise" in names else {"layer": "attention", "with": {"separate": True}}
     renames = {usual: own for usual, own in names.items() if usual != own}
-    return rule | ({"rename": renames} if renames else {})
+    if "depthwise" in names:
+        return layer_rule([scope], [module], "separable_conv", rename=renames)
+    return layer_rule([scope], [module], "attention", {"separate": True}, rename=renames)

@@ -13,8 +13,8 @@ from tf2torch.common.boxes import Shape
 from tf2torch.common.text import shared_depth
 from tf2torch.inference.layers import Link, SourceLayer, TargetLayer
 from tf2torch.inference.layout_context import LayoutContext
-from tf2torch.inference.proposal import RuleText
-from tf2torch.inference.reshaping import Ops, rearrange, reorder_blocks, reshapings
+from tf2torch.inference.proposal import FlatRule, Ops, layer_rule, tensor_rule
+from tf2torch.inference.reshaping import rearrange, reorder_blocks, reshapings
 from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
@@ -105,7 +105,7 @@ class Draft:
         options: dict[str, Any] | None = None,
         rows: Ops | None = None,
         columns: Ops | None = None,
-    ) -> list[RuleText]:
+    ) -> list[FlatRule]:
         keys, loose = self._keys[0], self._loose[0]
         ops = {name: [*self._joining(rows or []), *reshaping] for name, reshaping in self._reshapings.items()}
         main = next(iter(ops))
@@ -115,8 +115,7 @@ class Draft:
         for name in keys:
             targets = [each[name] for each in self._keys]
             if name in loose:
-                rule = {"from": _one([paths[name] for paths in self._loose]), "to": _one(targets)}
-                rules.append(rule | ({"ops": ops[name]} if ops[name] else {}))
+                rules.append(tensor_rule([paths[name] for paths in self._loose], targets, ops[name]))
             elif name not in made:
                 for layer, key in zip(self._destinations, targets, strict=True):
                     shape = list(layer.shapes[name])
@@ -133,22 +132,19 @@ class Draft:
             return [*rows, {"split": 0 if len(set(sizes)) == 1 else {"axis": 0, "sizes": sizes}}]
         return [*rows, *reorder_blocks([source.index for _, source in self._link.pairs])]
 
-    def _layer_rule(self, made: list[str], ops: dict[str, Ops], options: dict[str, Any]) -> RuleText:
+    def _layer_rule(self, made: list[str], ops: dict[str, Ops], options: dict[str, Any]) -> FlatRule:
         places = [place_of({name: keys[name] for name in made}) for keys in self._keys]
-        rule: RuleText = {
-            "from": _one([origin.name or "." for origin in self._origins]),
-            "to": _one([module or "." for module, _ in places]),
-            "layer": self.reading.recipe,
-        }
         steps = {name: ops[name] for name in made if ops.get(name)}
         is_uniform = len(steps) == len(made) and all(each == steps[made[0]] for each in steps.values())
-        extras = {
-            "with": options,
-            "omit": _one([name for name in self._made if name not in made]),
-            "rename": {name: own for name, own in places[0][1].items() if own != name},
-            "ops": steps[made[0]] if is_uniform else steps,
-        }
-        return rule | {key: value for key, value in extras.items() if value}
+        return layer_rule(
+            [origin.name for origin in self._origins],
+            [module for module, _ in places],
+            self.reading.recipe,
+            options,
+            omit=[name for name in self._made if name not in made],
+            rename={name: own for name, own in places[0][1].items() if own != name},
+            ops=steps[made[0]] if is_uniform else steps,
+        )
 
 
 def _keys(layer: TargetLayer) -> dict[str, str]:
@@ -171,10 +167,6 @@ def _all_loose(origin: SourceLayer) -> dict[str, str]:
     return dict(zip(["bias"] if is_only_a_bias else ["weight", "bias"], origin.tensors, strict=False))
 
 
-def _one(names: list[str]) -> str | list[str]:
-    return names[0] if len(names) == 1 else names
-
-
 _EQUATIONS = {
     3: ["...i,ihd->...hd", "...hd,hdo->...o"],
     4: ["...i,ithd->...thd"],
@@ -183,7 +175,7 @@ _EQUATIONS = {
 
 @dataclass
 class Candidate:
-    rules: list[RuleText]
+    rules: list[FlatRule]
     doubt: str = ""  # what sets it apart from the first way
     is_unlikely: bool = False  # taken only if recorded values prove it
     folds: dict[SourceLayer, str] = field(default_factory=dict)  # batch norms that must take in a bias, and its path

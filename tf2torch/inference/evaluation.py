@@ -16,7 +16,7 @@ from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.layers import Pairs
-from tf2torch.inference.proposal import RuleText, flat_document
+from tf2torch.inference.proposal import FlatRule, flat_document
 from tf2torch.mapping import make_plan
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.expr import Expr
@@ -48,7 +48,7 @@ class Evaluator:
         given = self._feed.args if self._feed else []
         return len({(tensor.shape, tensor.dtype) for tensor in given}) == len(given)
 
-    def errors(self, rules: Iterable[RuleText], pairs: Pairs) -> Errors:
+    def errors(self, rules: Iterable[FlatRule], pairs: Pairs) -> Errors:
         document = flat_document(rules, self._checkpoint.tensors)
         targets = {key: t for key, t in make_plan(document, self._checkpoint).targets.items() if key in self._keys}
         subject = self._subject

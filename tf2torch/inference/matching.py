@@ -18,7 +18,7 @@ from tf2torch.inference.evaluation import Evaluator
 from tf2torch.inference.hints import Hint, mark_hinted
 from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.layout_context import LayoutContext, RecordedLayoutContext
-from tf2torch.inference.proposal import Proposal, RuleText
+from tf2torch.inference.proposal import FlatRule, Proposal
 from tf2torch.inference.proposing import ProposalBuilder, map_statistics
 from tf2torch.inference.runs import tensorflow_run, torch_run
 from tf2torch.inference.source_layers import find_source_layers
@@ -70,7 +70,7 @@ class _Sides:
         self.destinations = [layer for layer in self.destinations if layer not in apart]
         self.origins = [layer for layer in self.origins if layer not in self.preprocessing]
 
-    def proposal(self, builder: ProposalBuilder, is_right: Callable[[list[RuleText]], bool]) -> Proposal:
+    def proposal(self, builder: ProposalBuilder, is_right: Callable[[list[FlatRule]], bool]) -> Proposal:
         skipped = [origin for origin in self.preprocessing if not self.statistics[origin]]
         proposal = builder.proposal(self.targets, self.sources, self.buffers, skipped)
         for origin in (origin for origin in self.preprocessing if self.statistics[origin]):
@@ -148,7 +148,7 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
         names = some(part.name for part in naming.pairs)
         builder.notes.append(f"Paired by shapes and names, since they did not run alike in both models: {names}.")
 
-    def normalises_alike(rules: list[RuleText]) -> bool:
+    def normalises_alike(rules: list[FlatRule]) -> bool:
         with running(model, checkpoint, trace) as subject:
             evaluator, others = (
                 Evaluator(subject, checkpoint, ()),

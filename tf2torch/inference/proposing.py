@@ -11,7 +11,7 @@ from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
 from tf2torch.inference.layers import Layer, Link, Pairs, Part, SourceLayer, TargetLayer, links_of
-from tf2torch.inference.proposal import Proposal, Question, RuleText
+from tf2torch.inference.proposal import FlatRule, Ops, Proposal, Question, tensor_rule
 from tf2torch.inference.reshaping import reshapings
 
 _MAX_CANDIDATES = 4
@@ -26,7 +26,7 @@ class ProposalBuilder:
         self.conversions: dict[TargetLayer, int] = {}
         self._state = state_of(model)
         self._reasons: dict[TargetLayer, str] = {}
-        self._candidates: dict[TargetLayer, list[list[RuleText]]] = {}
+        self._candidates: dict[TargetLayer, list[list[FlatRule]]] = {}
         self._spoken_for: set[SourceLayer] = set()
 
     def mark_ambiguous_conversion(self, link: Link, numbers: Iterable[int], reason: str) -> None:
@@ -90,6 +90,7 @@ class ProposalBuilder:
         for layer in dict.fromkeys(part.layer for part in targets if part.layer in self._reasons):
             proposal.questions += self._questions(layer)
         if differences:
+            proposal.models_differ = True
             more = [f"And {len(differences) - _LISTED:,} more."] * (len(differences) > _LISTED)
             proposal.notes += ["The models differ:", *differences[:_LISTED], *more]
         return proposal
@@ -161,16 +162,16 @@ _REASON = "It may hold the mean, the variance or the deviation of {}, and no rec
 
 
 def map_statistics(
-    origin: SourceLayer, buffers: Sequence[TargetLayer], is_right: Callable[[list[RuleText]], bool], proposal: Proposal
+    origin: SourceLayer, buffers: Sequence[TargetLayer], is_right: Callable[[list[FlatRule]], bool], proposal: Proposal
 ) -> None:
     """Their defaults would hide that the buffers were never filled, so they get a proven rule or a question."""
     mean, variance = origin.loose["running_mean"], origin.loose["running_var"]
-    forms: list[tuple[str, list[dict[str, object]]]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
+    forms: list[tuple[str, Ops]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
 
-    def rule(buffer: TargetLayer, form: int) -> RuleText:
+    def rule(buffer: TargetLayer, form: int) -> FlatRule:
         path, ops = forms[form]
         ops = [*ops, *next(iter(reshapings(origin.shape, buffer.shape, may_permute=True)), [])]
-        return {"from": path, "to": buffer.members[0], **({"ops": ops} if ops else {})}
+        return tensor_rule([path], [buffer.members[0]], ops)
 
     options = [[rule(a, 0), rule(b, form)] for a, b in permutations(buffers[:3], 2) for form in (1, 2)]
     proven = next((rules for rules in options if len(buffers) == 2 and is_right(rules)), None)

@@ -6,8 +6,7 @@ from math import prod
 from typing import Any
 
 from tf2torch.common.boxes import Shape
-
-Ops = list[dict[str, Any]]
+from tf2torch.inference.proposal import Ops
 
 _AXES = "abcdefghijkl"
 

@@ -9,6 +9,7 @@ from tf2torch.common.errors import MappingError
 from tf2torch.common.text import some
 from tf2torch.inference.proposal import Proposal, flat_document
 from tf2torch.mapping import Parameter, load_mapping, make_plan
+from tf2torch.mapping.document import Rule
 from tf2torch.mapping.loading import shipped_mappings
 from tf2torch.mapping.planner import recognises
 
@@ -22,14 +23,19 @@ def shipped_advice(proposal: Proposal, checkpoint: Checkpoint, model: Mapping[st
             ours = make_plan(flat_document(proposal.rules, checkpoint.tensors), checkpoint).targets
         except MappingError:
             continue
+        reordering = {rule.where for rule in document.all_rules() if _reorders(rule)}
         reordered = [
             key
             for key, target in theirs.items()
-            if any(step.startswith(("flip", "select")) for step in target.steps)
-            and (key not in ours or ours[key].value != target.value)
+            if target.where in reordering and (key not in ours or ours[key].value != target.value)
         ]
         advice = f"The shipped mapping {name} also fits both models."
         if reordered:
             advice += f" Prefer it: it reorders the channels of {some(reordered)}, which no dataflow can show."
         yield advice
         return
+
+
+def _reorders(rule: Rule) -> bool:
+    lists = rule.steps.values() if isinstance(rule.steps, dict) else [rule.steps]
+    return any(step.name in ("flip", "select") for steps in lists for step in steps)

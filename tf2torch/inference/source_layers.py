@@ -10,6 +10,7 @@ from tf2torch import recipes
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
 from tf2torch.inference.layers import SourceLayer, total_size
+from tf2torch.inference.proposal import recipe_arguments
 from tf2torch.inference.weight_groups import WeightGroup, weight_groups
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
@@ -36,8 +37,7 @@ def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], 
 
 def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | recipes.Supplied]:
     """What a rule with this recipe and these options, as a mapping file gives them, would make."""
-    options |= {"index": str(options["index"])} if "index" in options else {}
-    return dict(recipes.RECIPES[recipe].convert(recipes.Layer(node), **options))
+    return dict(recipes.RECIPES[recipe].convert(recipes.Layer(node), **recipe_arguments(recipe, options)))
 
 
 def node_of(tensor: Tensor) -> Node:

@@ -204,7 +204,7 @@ class Reader:
             options=RECIPES[layer].options.read(given["with"], "with") if "with" in given else {},
             block=given.get("block", ""),
             constant=_constant(given["constant"], value.line) if "constant" in given else None,
-            steps=_steps(ops) if isinstance(ops, list) else {key: _steps(ops[key]) for key in ops},
+            steps=read_steps(ops) if isinstance(ops, list) else {key: read_steps(ops[key]) for key in ops},
             omit=given.get("omit", []),
             rename=given.get("rename", {}),
             optional=given.get("optional", False),
@@ -245,7 +245,7 @@ def _split(glob: str, value: Value, where: str) -> Split:
     return Split(where, glob, given.get("split", ""), given.get("axis"), heads, given.get("parts", 0))
 
 
-def _steps(values: list[Value]) -> list[Step]:
+def read_steps(values: list[Value]) -> list[Step]:
     steps = []
     for value in values:
         given = _OP.read(value, "ops")

@@ -21,7 +21,7 @@ from tf2torch.inference.like.hints import Hints
 from tf2torch.inference.like.judging import Judge, fold_biases
 from tf2torch.inference.like.open_keys import OpenKeys
 from tf2torch.inference.like.retrieval import find_leads, likeliest, same_values
-from tf2torch.inference.proposal import Proposal, Question, RuleText, flat_document
+from tf2torch.inference.proposal import FlatRule, Proposal, Question, flat_document
 from tf2torch.mapping.resolver import Resolver
 from tf2torch.mapping.rules import RuleWalker
 
@@ -90,14 +90,14 @@ class _Recovery:
             for tensor in likeliest(spare, key, source, port, self._hints):
                 yield from self._fitter.fits((tensor,), key)
 
-    def _proven_constant(self, key: str) -> RuleText | None:
+    def _proven_constant(self, key: str) -> FlatRule | None:
         best = self._judge.claims.get(key, [])[:1]
         if any(len(fit.matches) > 1 and fit.matches.keys().isdisjoint(self._judge.settled) for fit in best):
             return None  # it goes with the rest of its layer, which is open
         rule = self._open.proven_constant(key)
         return rule if rule and writes_the_port([rule], [key], [], self._source, self._port) else None
 
-    def _confirmed_rules(self, asked: list[tuple[Question, list[str]]]) -> dict[str, list[RuleText]]:
+    def _confirmed_rules(self, asked: list[tuple[Question, list[str]]]) -> dict[str, list[FlatRule]]:
         """By the first key of each. What fails is added to `asked`."""
         keys_of: dict[Fit, list[str]] = defaultdict(list)
         for key, fit in self._judge.settled.items():
@@ -139,7 +139,7 @@ class _Recovery:
 
 
 def writes_the_port(
-    rules: list[RuleText], keys: Collection[str], by_shape: Collection[str], source: Source, port: Port
+    rules: list[FlatRule], keys: Collection[str], by_shape: Collection[str], source: Source, port: Port
 ) -> bool:
     """Whether the rules write just these keys, with the port's values. Those in `by_shape` may hold others."""
     document = flat_document(rules)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,13 @@ from tf2torch.common import boxes
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.text import natural_key
+from tf2torch.inference.proposal import Ops, steps_of
 from tf2torch.inference.weight_groups import weight_groups
-from tf2torch.mapping.ops import Step
 from tf2torch.mapping.patterns import Pattern, escape_path
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.plan import build
 from tf2torch.plan.blocked_copy import contiguous
 from tf2torch.plan.expr import Expr, Held
-
-Ops = list[dict[str, Any]]  # as a mapping file has them
 
 _CHUNK = 1 << 16
 _SAMPLE = 4096
@@ -92,9 +90,8 @@ def is_telling(array: Array, dtype: DType) -> bool:
 def apply(ops: Ops, parts: Sequence[Array]) -> Array:
     """What the mapping language's own ops make of these arrays."""
     values: list[Expr] = [Held(part.shape, DTYPES[part.dtype.name], str(at), part) for at, part in enumerate(parts)]
-    for op in ops:
-        for name, given in op.items():
-            values = Step(name, [given] if name == "flip" and isinstance(given, int) else given).apply(values, 1)
+    for step in steps_of(ops):
+        values = step.apply(values, 1)
     return load(values[0])
 
 

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.inference.like.fingerprints import Ops
 from tf2torch.inference.like.readings import Reading
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.proposal import FlatRule, Ops, layer_rule, tensor_rule
 
 _PLAIN_COST = 8.0  # a recipe with a few ops reads better than a rule for each tensor; one that must be undone does not
 
@@ -63,33 +62,23 @@ class Fit:
     def _within(self, key: str) -> str:
         return key[len(self.module) + 1 :] if self.module else key
 
-    def rules(self, keys: Collection[str], spellings: Mapping[Tensor, str], way: int = 0) -> list[RuleText]:
+    def rules(self, keys: Collection[str], spellings: Mapping[Tensor, str], way: int = 0) -> list[FlatRule]:
         """The rules that write these keys, and no others."""
         chosen = {key: match for key, match in self.matches.items() if key in keys}
         ops = {key: match.ways[min(way, len(match.ways) - 1)] for key, match in chosen.items()}
         if self.reading is None:
             return [
-                {"from": _paths([spellings[tensor] for tensor in match.sources]), "to": key}
-                | ({"ops": ops[key]} if ops[key] else {})
-                for key, match in chosen.items()
+                tensor_rule([spellings[t] for t in match.sources], [key], ops[key]) for key, match in chosen.items()
             ]
         reading, written = self.reading, {match.name for match in chosen.values()}
         omitted = [name for name in reading.values if name not in written]
         # Ops for the whole layer pass over a counter.
         shaped = [ops[key] for key, match in chosen.items() if match.sources or reading.values[match.name][0].shape]
         by_name = {match.name: ops[key] for key, match in chosen.items() if ops[key]}
-        parts = {
-            "with": reading.options,
-            "omit": omitted[0] if len(omitted) == 1 else omitted,
-            "rename": _shortened({name: self._within(key) for name, key in self._renames(chosen).items()}, written),
-            "ops": shaped[0] if shaped and all(own == shaped[0] for own in shaped) else by_name,
-        }
-        rule = {"from": _paths([place.scope for place in reading.places]), "to": self.module or "."}
-        return [rule | {"layer": reading.recipe} | {name: given for name, given in parts.items() if given}]
-
-
-def _paths(paths: list[str]) -> str | list[str]:
-    return (paths[0] or ".") if len(paths) == 1 else paths
+        renames = _shortened({name: self._within(key) for name, key in self._renames(chosen).items()}, written)
+        layer_ops = shaped[0] if shaped and all(own == shaped[0] for own in shaped) else by_name
+        scopes = [place.scope for place in reading.places]
+        return [layer_rule(scopes, [self.module], reading.recipe, reading.options, omitted, renames, layer_ops)]
 
 
 def _shortened(renames: dict[str, str], written: Collection[str]) -> dict[str, str]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tf2torch.common.dtypes import Array
-from tf2torch.inference.like.fingerprints import Ops, Port, apply, is_vector, load
+from tf2torch.inference.like.fingerprints import Port, apply, is_vector, load
 from tf2torch.inference.like.fit import Match
 from tf2torch.inference.like.transforms import explain, follow, reshaping
+from tf2torch.inference.proposal import Ops
 from tf2torch.plan.expr import Expr
 
 SYMMETRIC = "its values repeat or are symmetric, so they fit more than one layout"

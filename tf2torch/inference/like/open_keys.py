@@ -12,7 +12,7 @@ from tf2torch.inference.like.fingerprints import Port, Source, module_of
 from tf2torch.inference.like.fit import Fit
 from tf2torch.inference.like.judging import Judge
 from tf2torch.inference.like.retrieval import MAX_LEADS, Lead, same_values
-from tf2torch.inference.proposal import Question, RuleText
+from tf2torch.inference.proposal import FlatRule, Question
 
 _MAX_LISTED = 16
 _MAX_POSITIONS = 1 << 14
@@ -42,7 +42,7 @@ class OpenKeys:
         """Whether a weight without a place holds these values, and so may hold others after training."""
         return not self.judge.used.issuperset(same_values(self.source, self.port, key))
 
-    def proven_constant(self, key: str) -> RuleText | None:
+    def proven_constant(self, key: str) -> FlatRule | None:
         tensor, name = self.port.tensors[key], key.rpartition(".")[2]
         if key not in self.port.fingerprints or (key in self.port.telling and tensor.dtype.kind == "float"):
             return None
@@ -76,7 +76,7 @@ class OpenKeys:
         for fit in self.judge.claims[key]:
             if all(own in fit.matches for own in keys) and (fit.reading or len(keys) == 1):
                 by_sources.setdefault(fit.matches[key].sources, fit)
-        candidates: list[RuleText] = []
+        candidates: list[FlatRule] = []
         for fit in by_sources.values():
             for way in range(max(len(fit.matches[own].ways) for own in keys)):
                 candidates += [rule for rule in fit.rules(keys, self.source.spellings, way) if rule not in candidates]
@@ -110,7 +110,7 @@ class OpenKeys:
     def _spell(self, lead: Lead) -> str:
         return " + ".join(self.source.spellings[tensor] for tensor in lead)
 
-    def _constant(self, key: str) -> RuleText | None:
+    def _constant(self, key: str) -> FlatRule | None:
         """A rule that writes the port's values, if they can be said briefly."""
         tensor = self.port.tensors[key]
         flat = tensor.read().reshape(-1).astype(np.float64 if tensor.dtype.kind == "float" else np.int64)

@@ -47,9 +47,8 @@ class Reading:
 
 
 def read(places: Sequence[Place], recipe: str, options: dict[str, Any]) -> Reading | None:
-    arguments = {**options, "flatten": [options["flatten"]]} if "flatten" in options else options
     try:
-        made = [read_with(recipe, place.node, **arguments) for place in places]
+        made = [read_with(recipe, place.node, **options) for place in places]
     except (Misfit, ShapeError):
         return None
     if any(list(weights) != list(made[0]) for weights in made):

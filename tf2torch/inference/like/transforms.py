@@ -12,7 +12,8 @@ import numpy as np
 
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import Array
-from tf2torch.inference.like.fingerprints import Ops, apply, hashed, slice_digests
+from tf2torch.inference.like.fingerprints import apply, hashed, slice_digests
+from tf2torch.inference.proposal import Ops
 
 # A position in the result is a number in a mixed radix. Each digit is (stride in the source, length), major first.
 Digits = list[tuple[int, int]]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tf2torch.common.text import shared_depth
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.proposal import FlatRule
 from tf2torch.inference.writing.lines import ITSELF, Block, Entry, Line, Route, entry_of
 from tf2torch.inference.writing.numbering import fold_numbers
 from tf2torch.inference.writing.probe import Probe
@@ -84,7 +84,7 @@ class Folding:
 FOLDINGS = (Folding(), Folding(recursion=False), Folding(True, False, False), Folding(False, False, False))
 
 
-def fold_rules(rules: list[RuleText], probe: Probe, folding: Folding) -> list[Line]:
+def fold_rules(rules: list[FlatRule], probe: Probe, folding: Folding) -> list[Line]:
     entries = [entry_of(rule, order, probe.separator) for order, rule in enumerate(rules)]
     return _Blocks(probe, folding).fold(tree_of_places(entries) if folding.blocks else Place((), (), 0, entries))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tf2torch.inference.proposal import Proposal, Question, RuleText, escaped
+from tf2torch.inference.proposal import FlatRule, Proposal, Question, escaped
 from tf2torch.mapping.document import VERSION
 
 WIDTH = 120
@@ -44,7 +44,7 @@ def filled(start: str, items: list[str], end: str, indent: str, width: int = WID
     return lines
 
 
-def rule_lines(rule: RuleText, indent: str) -> list[str]:
+def rule_lines(rule: FlatRule, indent: str) -> list[str]:
     if len(line := f"{indent}- {flow(rule)}") <= WIDTH:
         return [line]
     lines = []
@@ -59,7 +59,7 @@ def rule_lines(rule: RuleText, indent: str) -> list[str]:
     return lines
 
 
-def commented_rule(rule: RuleText, indent: str) -> list[str]:
+def commented_rule(rule: FlatRule, indent: str) -> list[str]:
     """In braces even when it takes several lines, so that uncommenting only some of them is an error."""
     return [f"{indent}# {line}" for line in filled("- {", pairs(rule), "}", "   ", WIDTH - len(indent) - 2)]
 
@@ -76,8 +76,8 @@ def _visible(text: str) -> str:
 
 @dataclass
 class Body:
-    rules: list[RuleText]
-    blocks: dict[str, list[RuleText]] = field(default_factory=dict)
+    rules: list[FlatRule]
+    blocks: dict[str, list[FlatRule]] = field(default_factory=dict)
     tables: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -115,7 +115,7 @@ def _question(question: Question) -> list[str]:
     return lines + [line for rule in question.candidates for line in commented_rule(escaped(rule), "  ")]
 
 
-def _blocks(blocks: dict[str, list[RuleText]]) -> list[str]:
+def _blocks(blocks: dict[str, list[FlatRule]]) -> list[str]:
     lines = ["blocks:"] if blocks else []
     for name, rules in blocks.items():
         lines += [f"  {flow(name)}:", *(line for rule in rules for line in rule_lines(rule, "    "))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tf2torch.inference.proposal import RuleText
+from tf2torch.inference.proposal import FlatRule
 from tf2torch.inference.writing.file_text import Body
 from tf2torch.inference.writing.lines import ITSELF, NUMBERS, WORDS, Action, Block, Line, rule_of
 from tf2torch.inference.writing.probe import Probe, unused_name
@@ -32,8 +32,8 @@ def as_body(lines: list[Line], probe: Probe) -> Body:
         names[block] = unused_name(_wish(block), taken)
         taken.add(names[block])
 
-    def rules(block: Block) -> list[RuleText]:
-        def fields(action: Action | Block) -> RuleText:
+    def rules(block: Block) -> list[FlatRule]:
+        def fields(action: Action | Block) -> FlatRule:
             return action.fields if isinstance(action, Action) else {"block": names.get(action) or names[block]}
 
         return [rule_of(line, fields(line.action)) for line in block.lines]

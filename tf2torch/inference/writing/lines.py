@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tf2torch.inference.proposal import PATH_OPTION, RuleText
+from tf2torch.inference.proposal import PATH_OPTION, FlatRule, listed, one_or_list
 
 Route = tuple[str, ...]
 
@@ -25,7 +25,7 @@ class Action:
     """All of a flat rule but its paths and keys."""
 
     identity: str
-    fields: RuleText = field(compare=False)
+    fields: FlatRule = field(compare=False)
 
 
 @dataclass(eq=False)
@@ -55,28 +55,27 @@ class Line:
     optional: bool = False
 
 
-def entry_of(rule: RuleText, order: int, separator: str) -> Entry:
-    fields = {key: value for key, value in rule.items() if key not in ("from", "to")}
-    paths = _listed(rule.get("from", []))
+def entry_of(rule: FlatRule, order: int, separator: str) -> Entry:
+    fields = rule.copy()
+    paths, keys = listed(fields.pop("from", [])), listed(fields.pop("to"))
     if PATH_OPTION in fields.get("with", {}):
         paths.append(fields["with"][PATH_OPTION])
         fields["with"] = {**fields["with"], PATH_OPTION: None}
-    routes = tuple(_route(path, separator) for path in paths)
-    keys = tuple(_route(key, ".") for key in _listed(rule["to"]))
-    return Entry(routes, keys, Action(repr(sorted(fields.items())), fields), order)
+    action = Action(repr(sorted(fields.items())), fields)
+    return Entry(_routes(paths, separator), _routes(keys, "."), action, order)
 
 
-def rule_of(line: Line, fields: RuleText) -> RuleText:
+def rule_of(line: Line, fields: FlatRule) -> FlatRule:
     paths, keys = ([named(text) or "." for text in texts] for texts in (line.paths, line.keys))
     if PATH_OPTION in fields.get("with", {}):
         fields = {**fields, "with": {**fields["with"], PATH_OPTION: paths.pop()}}
-    sides = {side: texts[0] if len(texts) == 1 else texts for side, texts in (("from", paths), ("to", keys)) if texts}
-    return {**sides, **fields, **({"optional": True} if line.optional else {})}
+    rule: FlatRule = {"from": one_or_list(paths), "to": one_or_list(keys), **fields}
+    if not paths:
+        del rule["from"]
+    if line.optional:
+        rule["optional"] = True
+    return rule
 
 
-def _listed(names: object) -> list[object]:
-    return list(names) if isinstance(names, list | tuple) else [names]
-
-
-def _route(name: object, separator: str) -> Route:
-    return () if name in ("", ".") else tuple(str(name).split(separator))
+def _routes(names: list[str], separator: str) -> tuple[Route, ...]:
+    return tuple(() if name in ("", ".") else tuple(name.split(separator)) for name in names)
