@@ -5,7 +5,7 @@ python tools/score_map.py --scaling   # the time for N and for 10 N layers
 
 The torch modules are renamed and defined in shuffled order, except in the modes that end in -named.
 `weights` has no graph, and `order` is a baseline that pairs layers of one kind and shape in their order.
-The exit status is 1 if a graph mode has a wrong pair or pairs under 99%, or if any result contradicts itself.
+The exit status is 1 if `map` makes any wrong pair, pairs under 99% with a graph, or contradicts itself.
 """
 
 import argparse
@@ -51,8 +51,8 @@ def table(names: list[str], modes: list[str], cache: Path, seed: int, verbose: b
             excused = f" ({len(result.excused)} symmetric)" if result.excused else ""
             cost = [] if result.seconds is None else [f"{result.seconds:.1f}", result.lines]
             print_row(name, mode, *counts[:2], f"{counts[2]}{excused}", *cost)
-            passed &= result.passes if MODES[mode].method == "graph" else not result.faults
-            notes.append((name, mode, result.details() if verbose else "\n".join(result.faults)))
+            passed &= result.is_acceptable(mode)
+            notes.append((name, mode, result.details() if verbose or not result.is_acceptable(mode) else ""))
     for mode, rows in totals.items():
         if len(rows) > 1:
             print_row(f"**All {len(rows)}**", mode, *map(sum, zip(*rows, strict=True)))
@@ -70,7 +70,7 @@ def scaling(modes: list[str], cache: Path, seed: int) -> bool:
         seconds = [min(result.seconds for result in results) for results in runs]
         for name, best, (result, *_) in zip(SCALING, seconds, runs, strict=True):
             print(f"{name}, {mode}: {best:.2f} s; {result.share:.0%} right, {len(result.wrong)} wrong")
-            passed &= result.passes or MODES[mode].method != "graph"
+            passed &= result.is_acceptable(mode)
         print(f"Ten times the layers take {seconds[1] / seconds[0]:.1f} times as long.")
     return passed
 

@@ -62,6 +62,13 @@ class Score:
     def passes(self):
         return not self.wrong and not self.faults and self.share >= REQUIRED_SHARE
 
+    def is_acceptable(self, mode):
+        """Without a graph, `map` may leave anything open, but may pair nothing wrongly. The baseline is not judged."""
+        method = MODES[mode].method
+        if method == "graph":
+            return self.passes
+        return method == "order" or not (self.wrong or self.faults)
+
     def details(self):
         groups = {"wrong": self.wrong, "open": self.open}
         listed = [f"{word} {key}: {why}" for word, reasons in groups.items() for key, why in reasons.items()]

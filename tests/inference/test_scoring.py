@@ -29,8 +29,10 @@ def test_graph_pairs_everything_rightly(case, name):
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_weights_alone_give_a_consistent_result(case, name):
-    assert score(case(name), "weights-named").faults == []
+@pytest.mark.parametrize("mode", ["weights", "weights-named"])
+def test_weights_alone_pair_nothing_wrongly(case, name, mode):
+    result = score(case(name), mode)
+    assert result.is_acceptable(mode), result.details()
 
 
 def planted(twins, pairs, text_pairs=None, complete=True, **changes):
@@ -56,7 +58,8 @@ def test_half_an_exchange_is_wrong(case):
     result = planted(case("twins"), TWINS | {"a1": "right.0", "b1": "left.0"})
     assert sorted(result.wrong) == ["left.0.bias", "left.0.weight", "right.0.bias", "right.0.weight"]
     assert result.wrong["left.0.weight"].startswith("from b1/")
-    assert not result.passes
+    assert result.faults == []
+    assert not any(map(result.is_acceptable, ["graph", "weights", "weights-named"]))
 
 
 def test_a_wrong_conversion_of_the_right_layer_is_wrong(case):

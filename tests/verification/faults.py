@@ -157,7 +157,7 @@ FAULTS = [
 ]
 
 
-class Evaluator:
+class Bench:
     """One original with seeded weights and inputs, recorded once."""
 
     def __init__(self, model, folder, seed=0):

@@ -4,24 +4,24 @@ import functools
 
 import pytest
 
-from tests.verification.faults import FAULTS, MODELS, Evaluator, blamed
+from tests.verification.faults import FAULTS, MODELS, Bench, blamed
 
 
 @pytest.fixture(scope="module")
-def evaluator(tmp_path_factory):
-    return functools.cache(lambda model: Evaluator(model, tmp_path_factory.mktemp(model)))
+def bench(tmp_path_factory):
+    return functools.cache(lambda model: Bench(model, tmp_path_factory.mktemp(model)))
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_right_port_passes_with_every_layer_checked(evaluator, model):
-    report = evaluator(model).verify()
+def test_right_port_passes_with_every_layer_checked(bench, model):
+    report = bench(model).verify()
     assert report, str(report)
     assert {finding.status for finding in (*report.layers, *report.outputs)} == {"ok"}
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
-def test_fault_is_located_and_named(evaluator, fault):
-    report = evaluator(fault.model).verify(fault.name, fault.rules, fault.mode)
+def test_fault_is_located_and_named(bench, fault):
+    report = bench(fault.model).verify(fault.name, fault.rules, fault.mode)
     assert not report
     assert blamed(report)[0] == (fault.layer, fault.cause), str(report)
     if not fault.mode:
@@ -29,19 +29,19 @@ def test_fault_is_located_and_named(evaluator, fault):
         assert len(blamed(report)) <= 1 + (fault.cause == "swapped_weights")
 
 
-def test_independent_faults_come_in_one_run(evaluator):
-    report = evaluator("cnn").verify("conv_padding+epsilon+lrn+pixel_shuffle")
+def test_independent_faults_come_in_one_run(bench):
+    report = bench("cnn").verify("conv_padding+epsilon+lrn+pixel_shuffle")
     assert blamed(report) == [("conv1", "padding"), ("bn2", "epsilon"), ("mix", "lrn"), ("conv4", "depth_to_space")]
 
 
-def test_a_cause_that_does_not_remove_the_error_is_not_named(evaluator):
-    report = evaluator("cnn").verify("leaky_slope+max_pool")
+def test_a_cause_that_does_not_remove_the_error_is_not_named(bench):
+    report = bench("cnn").verify("leaky_slope+max_pool")
     assert blamed(report) == [("conv2", "unknown")]
     assert "torch runs leaky_relu, max_pool2d; TensorFlow runs LeakyRelu, MaxPool" in report.mismatches[0].fix
 
 
-def test_momentum_is_only_a_warning(evaluator):
-    report = evaluator("cnn").verify("momentum")
+def test_momentum_is_only_a_warning(bench):
+    report = bench("cnn").verify("momentum")
     assert report
     assert "bn1 has momentum=0.99" in report.warnings[0]
-    assert not evaluator("cnn").verify().warnings
+    assert not bench("cnn").verify().warnings

@@ -11,18 +11,18 @@ from torch import nn
 
 import tf2torch
 from tests.support import ROOT, flip_bit, randomise, write_mapping
-from tests.verification.faults import Evaluator, blamed
+from tests.verification.faults import Bench, blamed
 from tests.verification.ports import Cnn
 
 
 @pytest.fixture(scope="module")
 def cnn(tmp_path_factory):
-    return Evaluator("cnn", tmp_path_factory.mktemp("cnn"))
+    return Bench("cnn", tmp_path_factory.mktemp("cnn"))
 
 
-def command(evaluator, *more):
+def command(bench, *more):
     model = ("--model", "tests.verification.ports:Cnn")
-    return ("verify", evaluator.source, "--mapping", evaluator.mapping(), *model, "--trace", evaluator.trace, *more)
+    return ("verify", bench.source, "--mapping", bench.mapping(), *model, "--trace", bench.trace, *more)
 
 
 def test_command_leads_with_the_verdict(cli, cnn):
@@ -70,7 +70,7 @@ def test_the_model_is_left_as_it_was(cnn):
 
 
 def test_a_trace_of_other_weights_is_refused(cnn, tmp_path):
-    other = Evaluator("cnn", tmp_path, seed=1)
+    other = Bench("cnn", tmp_path, seed=1)
     with pytest.raises(tf2torch.SourceError, match="recorded with other weights"):
         tf2torch.verify(cnn.source, cnn.mapping(), Cnn(), trace=other.trace)
     flip_bit(other.trace, 1000)

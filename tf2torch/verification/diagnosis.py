@@ -19,12 +19,13 @@ from tf2torch.replay.units import Use
 from tf2torch.verification.causes import Guess
 from tf2torch.verification.causes.between import between_guesses
 from tf2torch.verification.causes.in_layer import layer_guesses
+from tf2torch.verification.report import Cause
 from tf2torch.verification.report.text import number
 
 
 @dataclass
 class Diagnosis:
-    cause: str
+    cause: Cause
     fix: str
     output: Any = None  # the repaired layer's
     given: Tensor | None = None  # the input on which it was right

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tf2torch.graph.dataflow import DataOp
+from tf2torch.verification.report import Cause
 
 _USUAL_EPSILONS = (1e-3, 1e-5, 1.001e-5, 1e-6, 1e-7, 1e-8, 1e-12, 1e-4)
 
 
 @dataclass(frozen=True)
 class Guess:
-    cause: str
+    cause: Cause
     fix: str
     attempt: Callable[..., Any]  # for a layer: a changed module; between layers: gives the changed values
 

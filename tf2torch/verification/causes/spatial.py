@@ -15,8 +15,9 @@ from tf2torch import nn as tf_nn
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.tape import Step, Tape
 from tf2torch.verification.causes import epsilons_to_try
+from tf2torch.verification.report import Cause
 
-Options = Iterator[tuple[str, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
+Options = Iterator[tuple[Cause, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
 
 
 def spatial_options(tape: Tape, step: Step, ops: list[DataOp], wanted: Tensor) -> Options:
@@ -75,7 +76,8 @@ def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[DataOp]) -> 
         if op.kind.startswith(("MaxPool", "AvgPool")) and "ksize" in op.settings
     ]
     for number, (kind, kernel, stride) in enumerate([own, *recorded]):
-        cause, module = "pooling" if number else "padding", f"{kind}Pool{rank}d({kernel}, {stride})"
+        cause: Cause = "pooling" if number else "padding"
+        module = f"{kind}Pool{rank}d({kernel}, {stride})"
         pool = getattr(functional, f"{kind.lower()}_pool{rank}d")
         yield cause, f"TensorFlow's pooling before it does not pad. Use nn.{module}", partial(pool, x, kernel, stride)
         same = getattr(tf_nn, f"Same{kind}Pool{rank}d")(kernel, stride)

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Status = Literal["ok", "mismatch", "unchecked"]
+# A fix for one of these changes the torch model's code, and none of its weights.
+CodeCause = Literal[
+    "epsilon", "padding", "stride", "dilation", "pooling", "activation", "resize", "depth_to_space", "lrn"
+]
+Cause = Literal[
+    CodeCause, "layout", "flatten_order", "swapped_weights", "gate_order", "forget_bias", "reset_after", "heads",
+    "groups", "wiring", "input", "training_mode", "weights", "unknown",
+]  # fmt: skip
 
 
 @dataclass
@@ -19,7 +27,7 @@ class Finding:
     status: Status = "unchecked"
     error: float | None = None  # relative L2; infinite for NaN or another shape
     floor: float | None = None  # the error that rounding alone gives here
-    cause: str | None = None
+    cause: Cause | None = None
     fix: str | None = None  # for an unknown cause, the evidence; for an unchecked layer, the reason
     place: Literal["layer", "input"] = "layer"  # "input": the layer is sound, and what feeds it is not
     difference: list[list[float]] | None = field(default=None, repr=False)  # at most 64 × 64; rows are `axes[0]`
@@ -51,6 +59,12 @@ class Report:
     @property
     def mismatches(self) -> list[Finding]:
         return [finding for finding in (*self.layers, *self.outputs) if finding.status == "mismatch"]
+
+    @property
+    def weights_are_right(self) -> bool:
+        """Whether it passed, or every cause that was found lies in the torch model's code alone."""
+        causes = {finding.cause for finding in self.mismatches if finding.cause}
+        return self.ok or (not self.failure and bool(causes) and causes.issubset(get_args(CodeCause)))
 
     def __bool__(self) -> bool:
         return self.ok
