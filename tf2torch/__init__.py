@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any
 from tf2torch.common.errors import CheckError, MappingError, SourceError, Tf2TorchError
 
 if TYPE_CHECKING:
-    from tf2torch.api.inferring import infer_mapping
-    from tf2torch.api.migration import load_into, migrate
-    from tf2torch.api.recording import record
-    from tf2torch.api.resuming import load_optimizer
+    from tf2torch.api.infer_mapping import infer_mapping
+    from tf2torch.api.load_into import load_into
+    from tf2torch.api.load_optimizer import load_optimizer
+    from tf2torch.api.migrate import migrate
+    from tf2torch.api.read import read
+    from tf2torch.api.record import record
     from tf2torch.api.summary import Summary
-    from tf2torch.api.verifying import verify
+    from tf2torch.api.verify import verify
     from tf2torch.checkpoint import Checkpoint
     from tf2torch.inference.result import Inference
     from tf2torch.optimizers.hooks import resume_exactly
-    from tf2torch.readers import read
     from tf2torch.verification.report import Report
 
 __version__ = "0.1.0"
@@ -49,16 +50,16 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "checkpoint",
     "Inference": "inference.result",
-    "infer_mapping": "api.inferring",
+    "infer_mapping": "api.infer_mapping",
     "Report": "verification.report",
-    "verify": "api.verifying",
+    "verify": "api.verify",
     "Summary": "api.summary",
-    "load_into": "api.migration",
-    "load_optimizer": "api.resuming",
+    "load_into": "api.load_into",
+    "load_optimizer": "api.load_optimizer",
     "resume_exactly": "optimizers.hooks",
-    "migrate": "api.migration",
-    "read": "readers",
-    "record": "api.recording",
+    "migrate": "api.migrate",
+    "read": "api.read",
+    "record": "api.record",
 }
 
 

@@ -6,15 +6,19 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.text import count, printable, size_text, some
 from tf2torch.plan import Plan, Target
 
+if TYPE_CHECKING:
+    from tf2torch.inference.result import Inference
+
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """`str(summary)` is what the command prints."""
+    """True unless an inferred mapping is incomplete or failed. `str(summary)` is what the command prints."""
 
     source: str
     output: Path | None  # None if nothing was written
@@ -25,9 +29,20 @@ class Summary:
     set_aside: Mapping[str, str]  # source path to role
     notes: tuple[str, ...]
     plan: tuple[str, ...]  # a line for each key: its shape, its source and how it is made; dry runs only
+    ok: bool = True
+    verdict: str = ""  # what to know about an inferred mapping that has not passed verification
+    inference: Inference | None = None  # if the mapping was inferred; on the first rank only
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def __str__(self) -> str:
-        lines = [
+        return as_text(self)
+
+    __repr__ = __str__
+
+    def _lines(self) -> list[str]:
+        return [
             f"Source     {self.source}",
             f"Mapped     {count(len(self.mapped), 'tensor')} to {count(len(self.keys), 'key')}, "
             f"{size_text(self.nbytes)}",
@@ -36,15 +51,24 @@ class Summary:
             *([f"Wrote      {self.output}"] if self.output else []),
             *self.notes,
         ]
-        return "\n".join(map(printable, lines))
-
-    __repr__ = __str__
 
     def _set_aside_text(self) -> str:
         roles = Counter(self.set_aside.values())
         state = some(path for path, role in self.set_aside.items() if role == "state")
         parts = [f"{n:,} {role}" + (f" ({state})" if role == "state" else "") for role, n in sorted(roles.items())]
         return count(len(self.set_aside), "tensor") + (f": {', '.join(parts)}" if parts else "")
+
+
+def as_text(summary: Summary, with_plan: bool = False) -> str:
+    lines = []
+    if summary.ok or summary.keys:  # otherwise the weights were held back
+        lines = summary._lines()
+        if with_plan:
+            lines = [*summary.plan, "", *lines, "Dry run: nothing was written."]
+    if summary.verdict:
+        lines.append(summary.verdict)
+    text = "\n".join(map(printable, lines))
+    return text if summary.inference is None else f"{summary.inference}\n\n{text}"
 
 
 def summarise(checkpoint: Checkpoint, plan: Plan, output: Path | None, with_plan: bool = False) -> Summary:

@@ -21,8 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
         for action in parser._actions:
             if getattr(action, "completes_paths", False):
                 action.complete = shtab.FILE
-            for subparser in action.choices.values() if isinstance(action.choices, dict) else ():
-                mark_paths(subparser)
+            if isinstance(action.choices, dict):
+                for subparser in action.choices.values():
+                    mark_paths(subparser)
 
     mark_paths(arguments.parser)
     print(shtab.complete(arguments.parser, shell=arguments.shell))

@@ -88,7 +88,9 @@ def _describe(group: list[Comparison], separator: str) -> list[str]:
         if result.max_error is not None:
             parts.append(f"max error {result.max_error:.3g}, relative {result.relative_error:.3g}")
         lines.append("  ".join(parts))
-    return lines + [f"and {len(group) - _SHOWN:,} more (--json lists them all)"] * (len(group) > _SHOWN)
+    if len(group) > _SHOWN:
+        lines.append(f"and {len(group) - _SHOWN:,} more (--json lists them all)")
+    return lines
 
 
 def _as_json(result: Comparison) -> dict[str, Any]:

@@ -7,9 +7,11 @@ examples:
 """
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 
 from tf2torch.cli import options
-from tf2torch.cli.options import add_infer_options, infer
+from tf2torch.cli.options import add_infer_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = options.model_from(arguments, shapes_only=False)
-    result = infer(arguments, arguments.source, model, arguments.output, like=arguments.like)
+    from tf2torch.api.infer_mapping import infer_mapping
+    from tf2torch.api.keywords import with_flags
+
+    with redirect_stdout(sys.stderr):  # models may print
+        result = with_flags(infer_mapping)(**options.keywords_for(infer_mapping, arguments))
     print(result)
     return 0 if result else 1

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
-from contextlib import redirect_stdout
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tf2torch.inference.result import Inference
+    from tf2torch.common.recording_options import RecordingOptions
 
 
 def takes_path(action: argparse.Action) -> None:
@@ -33,16 +32,11 @@ def add_model(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--model-args", metavar="JSON", type=json_object, help="arguments for the model")
 
 
-def model_from(arguments: argparse.Namespace, shapes_only: bool = True) -> Any:
+def model_from(arguments: argparse.Namespace) -> Any:
     """The model that `--model` names."""
-    from tf2torch.common.errors import Tf2TorchError
-    from tf2torch.frontends.torch.spec import build_model
+    from tf2torch.api.arguments import torch_model
 
-    if arguments.model is None:
-        if arguments.model_args is not None:
-            raise Tf2TorchError("--model-args needs --model.")
-        return None
-    return build_model(arguments.model, arguments.model_args, shapes_only=shapes_only)
+    return torch_model(arguments.model, arguments.model_args, shapes_only=True)
 
 
 def json_object(text: str) -> Any:
@@ -66,25 +60,24 @@ def positive(text: str) -> int:
 def add_record_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the TensorFlow model")
     text = "a .npy or .npz file, in TensorFlow's layout (default: seeded random values)"
-    takes_path(group.add_argument("--input", metavar="FILE", help=text))
+    takes_path(group.add_argument("--input", dest="inputs", metavar="FILE", help=text))
     text = "of a seeded input, such as 1,64,64,3; repeat it for several inputs"
     group.add_argument("--input-shape", metavar="SHAPE", type=_shape, action="append", help=text)
     text = "code that builds the model, if SOURCE holds only weights: package.module:name or file.py:name"
     takes_path(group.add_argument("--tf-model", metavar="SPEC", help=text))
     group.add_argument("--tf-model-args", metavar="JSON", type=json_object, help="arguments for that code")
     text = "a graph's output, where the one found is wrong; may be repeated"
-    group.add_argument("--output-tensor", metavar="NAME", action="append", help=text)
+    group.add_argument("--output-tensor", dest="outputs", metavar="NAME", action="append", help=text)
     group.add_argument("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")
     group.add_argument("--seed", metavar="N", type=int, default=0, help="for the random inputs (default: 0)")
     text = "let code inside the model file run, such as Lambda layers; only for files that you trust"
     group.add_argument("--allow-code", action="store_true", help=text)
 
 
-def record_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `tf2torch.record`."""
-    same_name = ("input_shape", "tf_model", "tf_model_args", "signature", "seed", "allow_code")
-    renamed = {"inputs": arguments.input, "outputs": arguments.output_tensor}
-    return renamed | {name: getattr(arguments, name) for name in same_name}
+def recording_from(arguments: argparse.Namespace) -> RecordingOptions:
+    from tf2torch.common.recording_options import RecordingOptions
+
+    return RecordingOptions(**keywords_for(RecordingOptions, arguments))
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -97,21 +90,14 @@ def _shape(text: str) -> tuple[int, ...]:
 def add_infer_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("inferring the mapping")
     text = "pair this layer or subtree of the source with this torch module; may be repeated"
-    group.add_argument("--hint", metavar="FROM=TO", action="append", default=[], help=text)
+    group.add_argument("--hint", dest="hints", metavar="FROM=TO", action="append", default=[], help=text)
     takes_path(group.add_argument("--trace", help="use this recording, so that TensorFlow is not needed"))
     group.add_argument("--weights-only", action="store_true", help="run no model: pair by names and shapes, unverified")
     add_record_options(parser)
 
 
-def asks_to_infer(arguments: argparse.Namespace) -> bool:
-    return any([arguments.hint, arguments.trace, arguments.weights_only, *record_options(arguments).values()])
+def keywords_for(verb: Callable[..., Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    """Each argument is stored under the name of the verb's parameter."""
+    from inspect import signature
 
-
-def infer(arguments: argparse.Namespace, source: Any, model: Any, output: Any, like: str | None = None) -> Inference:
-    from tf2torch.api.inferring import infer_for
-
-    chosen = {name: getattr(arguments, name) for name in ("trace", "weights_only", "ema", "force")}
-    with redirect_stdout(sys.stderr):  # models may print
-        return infer_for(
-            source, model, output, like=like, hints=arguments.hint, recording=record_options(arguments), **chosen
-        )
+    return {name: getattr(arguments, name) for name in signature(verb).parameters if name in arguments}

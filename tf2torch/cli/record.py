@@ -9,7 +9,7 @@ examples:
 import argparse
 
 from tf2torch.cli import options
-from tf2torch.cli.options import add_record_options, record_options
+from tf2torch.cli.options import add_record_options
 from tf2torch.cli.terminal import warn
 
 
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tf2torch.api.recording import record
+    from tf2torch.api.keywords import with_flags
+    from tf2torch.api.record import notes_on, record
     from tf2torch.common.text import count, printable, size_text, some
     from tf2torch.frontends.trace import Trace
     from tf2torch.readers import open_source
@@ -30,16 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
     with open_source(arguments.source) as checkpoint:
         for note in checkpoint.notes:
             warn(note)
-        path = record(
-            checkpoint, arguments.output, force=arguments.force, ema=arguments.ema, **record_options(arguments)
-        )
-        weights = [name for name, tensor in checkpoint.tensors.items() if tensor.role == "weight"]
+        path = with_flags(record)(**options.keywords_for(record, arguments) | {"source": checkpoint})
     trace = Trace(path)
     graph = trace.graph
-    for note in graph.notes:
+    for note in notes_on(trace, checkpoint):
         warn(note)
-    if unused := [name for name in weights if name not in trace.weights]:
-        warn(f"The run did not use {count(len(unused), 'weight')}: {some(unused)}.")
     summary = f"Recorded {count(len(trace.ops), 'op')} and {count(len(trace.weights), 'weight')}"
     print(printable(f"{summary} in {path} ({size_text(path.stat().st_size)})."))
     for side, values in (("Inputs", graph.inputs), ("Outputs", graph.outputs)):

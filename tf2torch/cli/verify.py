@@ -10,8 +10,7 @@ import argparse
 from pathlib import Path
 
 from tf2torch.cli import options
-from tf2torch.cli.options import add_record_options, record_options
-from tf2torch.common.errors import Tf2TorchError
+from tf2torch.cli.options import add_record_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,34 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import json
     import sys
-    from contextlib import ExitStack, redirect_stdout
+    from contextlib import redirect_stdout
 
-    from tf2torch.api.verifying import verify_model
-    from tf2torch.frontends.torch.spec import build_model
-    from tf2torch.mapping import load_mapping
-    from tf2torch.readers import open_source
+    from tf2torch.api.keywords import with_flags
+    from tf2torch.api.verify import verify
     from tf2torch.verification.report.text import as_text
-    from tf2torch.writers.changes import Changes, files_named
 
-    if arguments.model is None:
-        raise Tf2TorchError("verify needs the torch model. Pass --model file.py:name.")
-    with ExitStack() as stack, redirect_stdout(sys.stderr):  # models may print
-        checkpoint = stack.enter_context(open_source(arguments.source))
-        model = build_model(arguments.model, arguments.model_args)
-        document = load_mapping(arguments.mapping)
-        chosen = {name: getattr(arguments, name) for name in ("weights", "as_is", "trace", "ema")}
-        page = None
-        if arguments.html:
-            inputs = [*checkpoint.files, *document.files]
-            inputs += files_named(arguments.model, arguments.trace, arguments.input, arguments.tf_model)
-            if arguments.weights:
-                chosen["weights"] = stack.enter_context(open_source(arguments.weights))
-                inputs += chosen["weights"].files
-            page = Changes.to_file(arguments.html, inputs, arguments.force)
-            page.check()
-        report = verify_model(checkpoint, document, model, recording=record_options(arguments), **chosen)
+    with redirect_stdout(sys.stderr):  # models may print
+        report = with_flags(verify)(**options.keywords_for(verify, arguments))
     print(json.dumps(report.as_json()) if arguments.json else as_text(report, arguments.all))
-    if page:
-        with page.writing() as temporary:
-            temporary.write_text(report.as_html(), encoding="utf-8")
     return 0 if report.ok else 1

@@ -25,6 +25,7 @@ class Inference:
     report: Report | None = None  # None if nothing was verified
     output: Path | None = None
     _proposal: Proposal = field(default_factory=Proposal)
+    _how_to_decide: str = "Uncomment the right candidates in the mapping, or run again with --hint FROM=TO."
 
     def __bool__(self) -> bool:
         return self.complete and (self.report is None or self.report.ok)
@@ -37,9 +38,11 @@ class Inference:
         listed = [
             f"Undecided: {some(targets)}. {reason[0].upper()}{reason[1:]}." for reason, targets in reasons.items()
         ]
-        paragraphs += listed[:_REASONS_SHOWN] + ["The mapping lists the rest."] * (len(listed) > _REASONS_SHOWN)
+        paragraphs += listed[:_REASONS_SHOWN]
+        if len(listed) > _REASONS_SHOWN:
+            paragraphs.append("The mapping lists the rest.")
         if any(question.candidates for question in self._proposal.questions):
-            paragraphs.append("Uncomment the right candidates in the mapping, or run again with --hint FROM=TO.")
+            paragraphs.append(self._how_to_decide)
         options = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
         lines = [line for text in paragraphs for line in textwrap.wrap(printable(text), _WIDTH, **options)]  # type: ignore[arg-type]
         return "\n".join([*lines, *(["", str(self.report)] if self.report is not None else [])])

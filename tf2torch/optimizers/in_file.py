@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import DTYPES
@@ -19,7 +19,7 @@ from tf2torch.optimizers.kinds import SLOTS, same_state, tensorflow_defaults
 from tf2torch.optimizers.settings import plain_settings
 from tf2torch.optimizers.transfer import Transfer, plan_transfer, torch_kind, weight_paths
 from tf2torch.plan import Plan, Target, build
-from tf2torch.writers.output import TORCH_SUFFIXES, Output
+from tf2torch.writers.output import TORCH_SUFFIXES, Destination
 from tf2torch.writers.torch_pickle import Placed
 
 if TYPE_CHECKING:
@@ -117,15 +117,21 @@ _NO_HOOKS = (
 )
 
 
-def add_optimizer(
-    output: Output,
+class OptimizerEntries(NamedTuple):
+    wrap: str  # the key of the model's state dict
+    entries: dict[str, Any]  # beside it
+    targets: list[Target]  # the tensors that those refer to
+    notes: list[str]
+
+
+def optimizer_entries(
+    output: Destination,
     checkpoint: Checkpoint,
     plan: Plan,
     model: torch.nn.Module | None,
     arguments: bool | Mapping[str, Any],
     ema: bool,
-) -> list[Target]:
-    """Adds the entries to `output` and the notes to `plan`, and returns the further tensors to write."""
+) -> OptimizerEntries:
     if output.path.suffix.lower() not in TORCH_SUFFIXES:
         raise Tf2TorchError("--optimizer needs a torch or Lightning file. Name one, as in -o run.pt or -o run.ckpt.")
     if model is None:
@@ -134,7 +140,8 @@ def add_optimizer(
         raise Tf2TorchError("The optimizer's state belongs to the raw weights. Leave out --ema, or --optimizer.")
     given = checked_arguments(arguments)
     which = given.pop("which", None)
-    optimizers = configured_optimizers(model, plan.notes)
+    notes: list[str] = []
+    optimizers = configured_optimizers(model, notes)
     origin = "--optimizer-args or configure_optimizers" if given else "configure_optimizers"
     for optimizer in optimizers:
         apply_arguments(optimizer, given)
@@ -143,32 +150,25 @@ def add_optimizer(
             [_stock(model, checkpoint, plan, given, which)],
             "--optimizer-args or TensorFlow's defaults",
         )
-        plan.notes.append(f"The state is for torch.optim.{type(optimizers[0]).__name__}(model.parameters()).")
+        notes.append(f"The state is for torch.optim.{type(optimizers[0]).__name__}(model.parameters()).")
     transfers = [plan_transfer(each, model, checkpoint, plan, which=which, origin=origin) for each in optimizers]
     targets: dict[str, Target] = {}
     states = [_state_dict(*pair, targets) for pair in zip(optimizers, transfers, strict=True)]
 
-    output.wrap = output.wrap or "model"
-    if output.path.suffix.lower() == ".ckpt" and output.wrap == "state_dict":
+    wrap = output.wrap or "model"
+    if output.is_lightning:
         entries = {"optimizer_states": states, **_lightning_progress(sum(transfer.step for transfer in transfers))}
-        plan.notes.append(
-            "Lightning resumes at that global_step, in epoch 0. Its schedulers start from their beginning."
-        )
+        notes.append("Lightning resumes at that global_step, in epoch 0. Its schedulers start from their beginning.")
     else:
         entries = {"optimizer": states[0] if len(states) == 1 else states, "step": transfers[0].step}
-    if clash := entries.keys() & {output.wrap, *output.extra} - {"global_step"}:
+    if clash := entries.keys() & {wrap, *output.extra} - {"global_step"}:
         raise Tf2TorchError(f"--optimizer writes the entry `{min(clash)}`. Use another name in --wrap or --extra.")
-    output.extra = {**entries, **output.extra}
-
-    used = {tensor for target in targets.values() for tensor in target.value.sources()}
-    plan.mapped += [tensor for tensor in plan.set_aside if tensor in used]
-    plan.set_aside = [tensor for tensor in plan.set_aside if tensor not in used]
-    plan.notes += dict.fromkeys(note for transfer in transfers for note in transfer.notes)
-    plan.notes.append(f"The optimizer's state adds {size_text(sum(t.value.nbytes for t in targets.values()))}.")
+    notes += dict.fromkeys(note for transfer in transfers for note in transfer.notes)
+    notes.append(f"The optimizer's state adds {size_text(sum(t.value.nbytes for t in targets.values()))}.")
     if any(transfer.needs_hooks for transfer in transfers):
         is_held = any(HELD in state.marks for transfer in transfers for state in transfer.states.values())
-        plan.notes.append(_NO_HOOKS + " It would also train what TensorFlow did not." * is_held)
-    return list(targets.values())
+        notes.append(f"{_NO_HOOKS} It would also train what TensorFlow did not." if is_held else _NO_HOOKS)
+    return OptimizerEntries(wrap, entries, list(targets.values()), notes)
 
 
 def _stock(
@@ -182,7 +182,9 @@ def _stock(
     trained = [plan.targets[key] for key, _ in model.named_parameters() if key in plan.targets]
     run = choose_run(checkpoint, weight_paths(trained), kind, given, which)
     # load_state_dict replaces every setting of the user's optimizer, so none can be left open.
-    needed = ["lr", *["momentum"] * ("momentum_buffer" in run.slots and (run.kind, run.family) != ("RMSprop", "TF1"))]
+    needed = ["lr"]
+    if "momentum_buffer" in run.slots and (run.kind, run.family) != ("RMSprop", "TF1"):
+        needed.append("momentum")
     if missing := [name for name in needed if name not in run.settings and name not in given]:
         example = ", ".join(f'"{name}": {0.001 if name == "lr" else 0.9}' for name in missing)
         raise Tf2TorchError(

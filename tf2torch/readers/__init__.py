@@ -14,21 +14,6 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _URL_LIKE = re.compile(r"\w\w:/")  # also a URL that has been through pathlib, which drops a slash
 
 
-def read(source: str | os.PathLike[str] = ".") -> Checkpoint:
-    """Open weights in any format: a file, a folder, a checkpoint's prefix, an archive or a URL.
-
-    Tensors are read when they are asked for. Choices and warnings are logged, and kept in `notes`.
-    """
-    import logging
-
-    from tf2torch.common.text import printable
-
-    checkpoint = open_source(source)
-    for note in (*checkpoint.notes, *checkpoint.damage):
-        logging.getLogger("tf2torch").warning("%s", printable(note))
-    return checkpoint
-
-
 def open_source(source: str | os.PathLike[str]) -> Checkpoint:
     if not isinstance(source, str | os.PathLike):
         raise SourceError(f"A source is a path or a URL, not a {type(source).__name__}.")

@@ -33,43 +33,46 @@ _MISTAKEN_SUFFIXES = {
 _LIGHTNING_ENTRIES = {"pytorch-lightning_version": "2.0.0", "epoch": 0, "global_step": 0}
 
 
-@dataclass
-class Output:
-    path: Path
-    wrap: str | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    max_shard_size: int | str | None = None
-    with_context: bool = False
-    tensor_parallel: int | None = None
-    resume: bool = False
-    inputs: list[Path] = field(default_factory=list)  # of the run
-    # What is known once the plan is made:
-    parallel: TensorParallel | None = None
-    facts: dict[str, Any] = field(default_factory=dict)  # that ranks, and a resumed run, must agree on
-    config: dict[str, Any] | None = None
-    lightning: dict[str, Any] = field(default_factory=dict)  # the entries that hold the hyperparameters
-    context: Context | None = None
+class Destination:
+    """Where the user wants the weights, and in which layout. Options that do not fit together are refused."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        output: str | os.PathLike[str] | None,
+        wrap: str | None,
+        extra: Mapping[str, Any] | None,
+        max_shard_size: int | str | None,
+        with_context: bool,
+        tensor_parallel: int | None,
+        resume: bool,
+        default_name: str,
+    ) -> None:
+        if "://" in str(output):
+            raise Tf2TorchError(f"Cannot write to the URL {output}. Write to a local path, and upload that.")
+        flags = {
+            "--with-context": with_context,
+            "--max-shard-size": max_shard_size is not None,
+            "--tensor-parallel": tensor_parallel is not None,
+            "--resume": resume,
+        }
+        given = [flag for flag, is_given in flags.items() if is_given]
+        if output is None:
+            output = default_name if given else f"{default_name}.safetensors"
+        self.path, self.wrap, self.extra = Path(os.path.expanduser(output)), wrap, extra or {}
+        self.max_shard_size, self.tensor_parallel = max_shard_size, tensor_parallel
+        self.with_context, self.resume = with_context, resume
         if self.with_context and self.path.suffix == ".ckpt":
             self.path = self.path.with_suffix("")  # as in NeMo, NAME.ckpt stands for the folder NAME
         self._suffix = self.path.suffix.lower()
         self.is_folder = self._suffix not in (".safetensors", *TORCH_SUFFIXES)
         if self._suffix in _MISTAKEN_SUFFIXES and not (self.resume and os.path.isdir(Staging(self.path).root)):
             raise Tf2TorchError(f"{self.path} would be a folder. End a file's name with .safetensors, .pt or .ckpt.")
-        flags = {
-            "--with-context": self.with_context,
-            "--max-shard-size": self.max_shard_size is not None,
-            "--tensor-parallel": self.tensor_parallel is not None,
-            "--resume": self.resume,
-        }
-        given = [flag for flag, is_given in flags.items() if is_given]
         if given and not self.is_folder:
             raise Tf2TorchError(f"{given[0]} writes a folder. Name one, as in -o {self.path.with_suffix('')}.")
         if self.tensor_parallel is not None:
             if not isinstance(self.tensor_parallel, int) or self.tensor_parallel < 1:
                 raise Tf2TorchError(f"--tensor-parallel {self.tensor_parallel} is not a whole number from 1 up.")
-            if given[0] != "--tensor-parallel":
+            if with_context or max_shard_size is not None:
                 raise Tf2TorchError(f"--tensor-parallel writes one file for each rank. Leave out {given[0]}.")
         if self.wrap is not None and self._suffix not in TORCH_SUFFIXES:
             raise Tf2TorchError("--wrap needs a .pt, .pth, .bin or .ckpt output: safetensors cannot nest.")
@@ -91,35 +94,52 @@ class Output:
     def is_safetensors(self) -> bool:
         return self.is_folder or self._suffix == ".safetensors"
 
+
+@dataclass(frozen=True)
+class Output:
+    """A destination, with all that is written there beside the tensors."""
+
+    place: Destination
+    inputs: list[Path]  # of the run, which it must never replace
+    config: dict[str, Any] | None = None
+    lightning: dict[str, Any] = field(default_factory=dict)  # the entries that hold the hyperparameters
+    parallel: TensorParallel | None = None
+    context: Context | None = None
+    optimizer: tuple[str, dict[str, Any]] | None = None  # the state dict's key, and the entries beside it
+
     @property
     def folder_changes(self) -> FolderChanges:
         mappings = self.context.mappings if self.context else {"mapping.yaml": b""}
-        return FolderChanges(self.path, self.inputs, self.config is not None, mappings if self.with_context else None)
+        return FolderChanges(
+            self.place.path, self.inputs, self.config is not None, mappings if self.place.with_context else None
+        )
 
     def changes(self, force: bool, targets: Sequence[Target] | None = None, ranks: int = 1) -> Changes:
         """What writing will do. Only with the targets are the names of a folder's shards known."""
-        if not self.is_folder:
-            return Changes.to_file(self.path, self.inputs, force)
-        journal.restore(self.path)
-        with atomic.explaining(self.path):
-            Staging(self.path).check(self.inputs)
+        if not self.place.is_folder:
+            return Changes.to_file(self.place.path, self.inputs, force)
+        journal.restore(self.place.path)
+        with atomic.explaining(self.place.path):
+            Staging(self.place.path).check(self.inputs)
             made = self._folder(targets or [])
             names = None if targets is None else made.names(made.shards(ranks))
-            return made.changes.decide(names, force or self.resume)
+            return made.changes.decide(names, force or self.place.resume)
 
     def rehearse(self, targets: Sequence[Target], ranks: int) -> None:
         """Refuse what the format cannot hold."""
-        for part in [shard.targets for shard in self._folder(targets).shards(ranks)] if self.is_folder else [targets]:
+        for part in (
+            [shard.targets for shard in self._folder(targets).shards(ranks)] if self.place.is_folder else [targets]
+        ):
             self._file(part)
 
     def nbytes(self, targets: Sequence[Target]) -> int:
         ranks, cuts = (self.parallel.ranks, self.parallel.cuts) if self.parallel else (1, {})
         return sum(target.value.nbytes * (1 if target.key in cuts else ranks) for target in targets)
 
-    def write(self, targets: Sequence[Target], force: bool, team: Team) -> list[str]:
-        """Returns notes."""
-        if self.is_folder:
-            job = FolderJob(self._folder(targets), self.path, team, self.facts, force, self.resume)
+    def write(self, targets: Sequence[Target], force: bool, team: Team, facts: dict[str, Any]) -> list[str]:
+        """Returns notes. A run that resumes this one must have the same `facts`."""
+        if self.place.is_folder:
+            job = FolderJob(self._folder(targets), self.place.path, team, facts, force, self.place.resume)
             job.run()
             return job.notes
         if team.leads:
@@ -129,10 +149,13 @@ class Output:
         return ["Rank 0 wrote this file alone. To share the work, name a folder with -o."] if team.size > 1 else []
 
     def _folder(self, targets: Sequence[Target]) -> folder.Folder:
-        return folder.Folder(targets, self.shard_size, self.parallel, self.config, self.context, self.folder_changes)
+        return folder.Folder(
+            targets, self.place.shard_size, self.parallel, self.config, self.context, self.folder_changes
+        )
 
     def _file(self, targets: Sequence[Target]) -> SafetensorsFile | TorchFile:
-        if self.is_safetensors:
+        if self.place.is_safetensors:
             return SafetensorsFile(targets)
-        entries = _LIGHTNING_ENTRIES | self.lightning if self.is_lightning else {}
-        return TorchFile(targets, self.wrap, {**entries, **self.extra})
+        entries = _LIGHTNING_ENTRIES | self.lightning if self.place.is_lightning else {}
+        wrap, state = self.optimizer or (self.place.wrap, {})
+        return TorchFile(targets, wrap, {**entries, **state, **self.place.extra})

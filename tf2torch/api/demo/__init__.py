@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tf2torch.api.migration import migrate
-from tf2torch.api.recording import record
-from tf2torch.api.verifying import verify
+from tf2torch.api.migrate import migrate
+from tf2torch.api.record import record
+from tf2torch.api.verify import verify
 from tf2torch.common.errors import CheckError
 from tf2torch.common.extras import require
 from tf2torch.listing import keys

@@ -8,13 +8,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf2torch.api.migration import PathLike, checked_plan, opened
-from tf2torch.api.verifying import copy_of, given_options, recorded, verify_model
+from tf2torch.api.arguments import PathLike, opened, recorded, torch_model, working_model
+from tf2torch.api.keywords import public
+from tf2torch.api.planning import checked_plan, plan_to_verify
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.common.errors import MappingError, NothingToRun, Tf2TorchError
-from tf2torch.common.extras import require
-from tf2torch.frontends.torch.spec import build_model
+from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.frontends.torch.filling import fill
+from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
@@ -24,6 +26,8 @@ from tf2torch.inference.shipped import shipped_advice
 from tf2torch.inference.writing import write_mapping
 from tf2torch.mapping import Document, Parameter
 from tf2torch.mapping.loading import parse_mapping
+from tf2torch.plan import Plan
+from tf2torch.verification.report import Report
 from tf2torch.writers.changes import Changes, files_named
 from tf2torch.writers.output import TORCH_SUFFIXES
 
@@ -31,11 +35,13 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+@public
 def infer_mapping(
     source: PathLike | Checkpoint,
     model: nn.Module | str | None = None,
     output: PathLike | None = None,
     *,
+    model_args: Arguments = None,
     like: PathLike | Checkpoint | None = None,
     hints: Iterable[str] | Mapping[str, str] = (),
     trace: PathLike | None = None,
@@ -52,63 +58,60 @@ def infer_mapping(
 
     Each hint is "FROM=TO". The model is left as it was. Other keywords are those of `record`.
     """
-    if model is not None and not isinstance(model, str):
-        require("torch", "A torch model")
-        describe(model)  # says so if this is no model
-        model = copy_of(model)
-    return infer_for(
-        source,
-        build_model(model) if isinstance(model, str) else model,
-        output,
-        like=like,
-        hints=hints,
-        trace=trace,
-        weights_only=weights_only,
-        verify=verify,
-        ema=ema,
-        force=force,
-        recording=recording,
-    )
-
-
-def infer_for(
-    source: PathLike | Checkpoint,
-    model: nn.Module | None,
-    output: PathLike | None,
-    *,
-    like: PathLike | Checkpoint | None,
-    hints: Iterable[str] | Mapping[str, str],
-    trace: PathLike | None,
-    weights_only: bool,
-    verify: bool = True,
-    ema: bool,
-    force: bool,
-    recording: dict[str, Any],
-) -> Inference:
-    """As `infer_mapping`, for a model that is ours to change."""
+    ours = torch_model(None, model_args) if model is None else working_model(model, model_args)
+    options = RecordingOptions(**recording)
     if model is None and like is None:
         raise Tf2TorchError("Name the torch side: --model file.py:name, or --like with an existing port's weights.")
-    asks_to_run = trace is not None or bool(given_options(recording))
-    if asks_to_run and (weights_only or model is None):
-        reason = "--weights-only runs no model" if weights_only else "Without --model nothing is run"
-        raise Tf2TorchError(f"{reason}, so a trace and options for recording have no use. Leave them out.")
     path, parsed = None if output is None else Path(os.path.expanduser(output)), parse_hints(hints)
     if path and path.suffix.lower() in (".safetensors", *TORCH_SUFFIXES):
         raise Tf2TorchError(f"`map` writes a mapping, so end {path} with .yaml. For the weights, use `migrate`.")
     with ExitStack() as stack:
         checkpoint = stack.enter_context(opened(source))
         port = None if like is None else stack.enter_context(opened(like))
-        given = files_named(model, trace, recording.get("inputs"), recording.get("tf_model"))
+        given = files_named(model, ours, trace, options.inputs, options.tf_model)
         inputs = [*checkpoint.files, *(port.files if port else []), *given]
         changes = Changes.to_file(path, inputs, force) if path else None
         if changes:
             changes.check()
+        return infer(
+            checkpoint,
+            ours,
+            port,
+            parsed,
+            trace,
+            options,
+            weights_only=weights_only,
+            ema=ema,
+            verify=verify,
+            changes=changes,
+        )
+
+
+def infer(
+    checkpoint: Checkpoint,
+    model: nn.Module | None,
+    port: Checkpoint | None,
+    hints: list[Hint],
+    trace: PathLike | None,
+    options: RecordingOptions,
+    *,
+    weights_only: bool,
+    ema: bool,
+    verify: bool = True,
+    changes: Changes | None = None,
+) -> Inference:
+    """The model is changed. The mapping is saved before it is verified, so that no failure there loses it."""
+    if (trace is not None or options.any_given) and (weights_only or model is None):
+        reason = "--weights-only runs no model" if weights_only else "Without --model nothing is run"
+        raise Tf2TorchError(f"{reason}, so a trace and options for recording have no use. Leave them out.")
+    path = changes.written[0] if changes else None
+    with ExitStack() as stack:
         checkpoint.require_intact()
         weights = with_ema(checkpoint) if ema else checkpoint
         run = None
         if model is not None and not weights_only and (verify or port is None):
-            run = stack.enter_context(_recorded_if_possible(weights, trace, recording))
-        proposal = _propose(weights, model, port, parsed, run)
+            run = stack.enter_context(_recorded_if_possible(weights, trace, options))
+        proposal = _propose(weights, model, port, hints, run)
         proposal.notes += checkpoint.notes
         text = write_mapping(proposal, weights)
         document = parse_mapping(text, str(path or "the inferred mapping"))
@@ -121,20 +124,19 @@ def infer_for(
             with changes.writing() as temporary:
                 temporary.write_text(text, encoding="utf-8")
         if verify and run and model is not None and result.complete:
-            options: dict[str, Any] = {"weights": None, "as_is": False, "trace": run.path, "recording": {}}
-            result.report = verify_model(checkpoint, document, model, ema=ema, **options)
+            result.report = _verified(plan_to_verify(document, checkpoint, model, ema), weights, model, run)
     return result
 
 
 @contextmanager
 def _recorded_if_possible(
-    checkpoint: Checkpoint, trace: PathLike | None, recording: dict[str, Any]
+    checkpoint: Checkpoint, trace: PathLike | None, options: RecordingOptions
 ) -> Iterator[Trace | None]:
     with ExitStack() as stack:
         try:
-            run = stack.enter_context(recorded(checkpoint, trace, recording))
+            run = stack.enter_context(recorded(checkpoint, trace, options))
         except Tf2TorchError as error:
-            if isinstance(error, NothingToRun) and not given_options(recording):
+            if isinstance(error, NothingToRun) and not options.any_given:
                 run = None
             elif trace is None and not isinstance(error, NothingToRun):
                 raise Tf2TorchError(
@@ -161,6 +163,15 @@ def _propose(
         proposal = propose_by_dataflow(checkpoint, model.eval(), hints, run)
     proposal.notes += shipped_advice(proposal, checkpoint, describe(model))
     return proposal
+
+
+def _verified(plan: Plan, checkpoint: Checkpoint, model: nn.Module, run: Trace) -> Report:
+    from tf2torch.verification.comparison import compare
+
+    fill(model, list(plan.targets.values()))
+    report = compare(model.eval(), checkpoint, plan, run, None)
+    report.warnings += checkpoint.notes
+    return report
 
 
 def _refusal(document: Document, checkpoint: Checkpoint, model: Mapping[str, Parameter] | None, ema: bool) -> list[str]:

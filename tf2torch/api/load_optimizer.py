@@ -1,26 +1,27 @@
-"""The verb that resumes training: fill a torch optimizer from a source."""
+"""The verb `load_optimizer`: fill a torch optimizer from a source, to resume training."""
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tf2torch.api.migration import PathLike, checked_plan, opened
+from tf2torch.api.arguments import PathLike, opened
+from tf2torch.api.keywords import log, public
+from tf2torch.api.planning import checked_plan
 from tf2torch.api.summary import Summary, summarise
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.text import printable
 from tf2torch.distributed.fingerprints import fingerprints
 from tf2torch.frontends.torch.dtensors import team_holding
 from tf2torch.frontends.torch.state import describe, state_of
 from tf2torch.mapping import load_mapping
 from tf2torch.optimizers.hooks import abandon_step, unwrapped
-from tf2torch.optimizers.transfer import plan_transfer
+from tf2torch.optimizers.transfer import install, plan_transfer
 
 if TYPE_CHECKING:
     import torch
 
 
+@public
 def load_optimizer(
     optimizer: torch.optim.Optimizer,
     model: torch.nn.Module,
@@ -41,8 +42,6 @@ def load_optimizer(
     If the model holds DTensors, every rank of their mesh must call this.
     """
     optimizer = unwrapped(optimizer)
-    from tf2torch.optimizers.transfer import install
-
     abandon_step(optimizer)
     team = team_holding(state_of(model).values())
     with team.together(), opened(source) as checkpoint:
@@ -52,8 +51,8 @@ def load_optimizer(
             team.agree({**fingerprints(checkpoint, document, plan), "options": (exact, which)})
         transfer = plan_transfer(optimizer, model, checkpoint, plan, exact=exact, which=which)
         install(optimizer, transfer, team)
-    for note in transfer.notes if team.leads else ():
-        logging.getLogger("tf2torch").warning("%s", printable(note))
+    if team.leads:
+        log(transfer.notes, source, mapping)
     targets = {target.key: target for target in transfer.targets}
     used = dict.fromkeys(tensor for target in targets.values() for tensor in target.value.sources())
     rest = [tensor for tensor in plan.set_aside if tensor not in used]

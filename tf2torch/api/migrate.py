@@ -1,0 +1,232 @@
+"""The verb `migrate`: write a source's weights as a mapping says, which it infers and verifies if none is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tf2torch.api.arguments import PathLike, opened, torch_model, working_model
+from tf2torch.api.keywords import public
+from tf2torch.api.planning import checked_plan
+from tf2torch.api.summary import Summary, summarise
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.dtypes import TORCH_DTYPES, DType, parse_dtype
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.common.text import some
+from tf2torch.distributed.fingerprints import fingerprints
+from tf2torch.distributed.groups import team_of
+from tf2torch.distributed.team import Team
+from tf2torch.frontends.torch.settings import kept_config_note, lightning_entries, transformers_config
+from tf2torch.frontends.torch.spec import Arguments
+from tf2torch.frontends.torch.state import describe
+from tf2torch.mapping import Document, Parameter, load_mapping
+from tf2torch.mapping.loading import snapshot
+from tf2torch.mapping.splits import plan_splits
+from tf2torch.plan import Plan
+from tf2torch.writers.changes import files_named
+from tf2torch.writers.context import Context
+from tf2torch.writers.output import Destination, Output
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@public
+def migrate(
+    source: PathLike | Checkpoint,
+    mapping: PathLike | Document | None = None,
+    output: PathLike | None = None,
+    *,
+    model: nn.Module | str | None = None,
+    model_args: Arguments = None,
+    dtype: Any = None,
+    ema: bool = False,
+    optimizer: bool | Mapping[str, Any] = False,
+    wrap: str | None = None,
+    extra: Mapping[str, Any] | None = None,
+    max_shard_size: int | str | None = None,
+    with_context: bool = False,
+    tensor_parallel: int | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    group: Any = None,
+    progress: Callable[[int, int], None] | None = None,
+    hints: Iterable[str] | Mapping[str, str] = (),
+    trace: PathLike | None = None,
+    weights_only: bool = False,
+    **recording: Any,
+) -> Summary:
+    """Write the source's weights to a file or a folder.
+
+        tf2torch.migrate("ckpt/", "centernet.yaml", "centernet.pt", model=net, wrap="state_dict")
+        assert tf2torch.migrate("model.keras", model=Net(), output="net.safetensors")
+
+    Without a mapping, one is inferred from `model`, verified, and saved beside the output. The result is false if
+    that fails, and weights that may be wrong are not written. The model is left as it was.
+    The options are those of `tf2torch migrate`. `progress` is called with the bytes done and the total.
+    The ranks of a process `group` share the work, and must all call this. Without one, no other rank is involved.
+    """
+    team = team_of(group)
+    with team.together():
+        team.agree({"use of --mapping": mapping is None})
+        options = RecordingOptions(**recording)
+        job = _Job(_float_dtype(dtype), ema, optimizer, dry_run, force, team, progress)
+        destination = partial(Destination, output, wrap, extra, max_shard_size, with_context, tensor_parallel, resume)
+        if mapping is not None:
+            if hints or trace is not None or weights_only or options.any_given:
+                raise Tf2TorchError(
+                    "Hints, traces and recording serve to infer a mapping. Leave out those, or --mapping."
+                )
+            document = load_mapping(mapping)
+            place = destination(Path(document.name).stem)
+            with opened(source) as checkpoint:
+                inputs = [*checkpoint.files, *document.files, *files_named(model)]
+                if not place.is_folder:  # a folder's files are named only once there is a plan
+                    Output(place, inputs).changes(force or dry_run).check()
+                built = torch_model(model, model_args, shapes_only=not document.keep)
+                return job.run(checkpoint, document, built, place, inputs)
+        if model is None:
+            raise Tf2TorchError("Pass --mapping with a mapping, or --model with the torch model to infer one from.")
+        if tensor_parallel:
+            raise Tf2TorchError(
+                "--tensor-parallel needs --mapping. Write one with `tf2torch map`, and add `tensor_parallel`."
+            )
+        from tf2torch.api.infer_mapping import infer
+        from tf2torch.api.one_step import OneStep, default_name
+        from tf2torch.inference.hints import parse_hints
+
+        built = working_model(model, model_args)
+        place = destination(default_name(built, model))
+        with opened(source) as checkpoint:
+            inputs = [*checkpoint.files, *files_named(model, built, trace, options.inputs, options.tf_model)]
+            return OneStep(checkpoint, built, place, inputs, force, dry_run).run(
+                team,
+                infer=lambda: infer(
+                    checkpoint, built, None, parse_hints(hints), trace, options, weights_only=weights_only, ema=ema
+                ),
+                write=lambda document: job.run(checkpoint, document, built, place, [*inputs, *document.files]),
+            )
+
+
+@dataclass(frozen=True)
+class _Job:
+    """How to convert and write, whichever mapping is used."""
+
+    dtype: DType | None
+    ema: bool
+    optimizer: bool | Mapping[str, Any]
+    dry_run: bool
+    force: bool
+    team: Team
+    progress: Callable[[int, int], None] | None
+
+    def run(
+        self,
+        checkpoint: Checkpoint,
+        document: Document,
+        model: nn.Module | None,
+        place: Destination,
+        inputs: list[Path],
+    ) -> Summary:
+        parameters = None if model is None else describe(model)
+        plan = checked_plan(document, checkpoint, parameters, self.dtype, self.ema)
+        output = self._output(checkpoint, document, model, plan, place, inputs)
+        if parameters and place.is_safetensors and not (place.is_folder and output.config):
+            plan.notes += _notes_on_ties(parameters)
+        targets = list(plan.targets.values())
+        changes = output.changes(self.force or self.dry_run, targets, self.team.size)
+        changes.check()
+        facts = self._agreed_facts(checkpoint, document, plan, place)
+        if self.optimizer or self.optimizer == {}:
+            from tf2torch.optimizers.in_file import optimizer_entries
+
+            state = optimizer_entries(place, checkpoint, plan, model, self.optimizer, self.ema)
+            output = replace(output, optimizer=(state.wrap, state.entries))
+            targets += state.targets
+            used = {tensor for target in state.targets for tensor in target.value.sources()}
+            plan.mapped += [tensor for tensor in plan.set_aside if tensor in used]
+            plan.set_aside = [tensor for tensor in plan.set_aside if tensor not in used]
+            plan.notes += state.notes
+        if self.dry_run:
+            output.rehearse(targets, self.team.size)
+            if changes.needs_force and not (self.force or place.resume):
+                plan.notes += [f"{place.path} exists, so the real run needs --force. It would:", *changes.listing()]
+        else:
+            if progress := self.progress:
+                total = output.nbytes(targets)
+                self.team.on_progress = lambda done: progress(done, total)
+            plan.notes += output.write(targets, self.force, self.team, facts)
+            self.team.share(None)  # all ranks have finished, so the last report of progress is the total
+            self.team.on_progress = None
+        if plan.target:
+            plan.notes += f"Target: {plan.target}".replace("\n", "\n  ").splitlines()
+        return summarise(checkpoint, plan, None if self.dry_run else place.path, self.dry_run)
+
+    def _output(
+        self,
+        checkpoint: Checkpoint,
+        document: Document,
+        model: nn.Module | None,
+        plan: Plan,
+        place: Destination,
+        inputs: list[Path],
+    ) -> Output:
+        """What is written beside the tensors. Notes on it are added to the plan."""
+        config, lightning, parallel, context = transformers_config(model, plan), dict[str, Any](), None, None
+        if place.is_lightning and "hyper_parameters" not in place.extra:
+            lightning, notes = lightning_entries(model)
+            plan.notes += notes
+        if place.tensor_parallel:
+            parallel = plan_splits(document, plan, place.tensor_parallel, getattr(model, "config", None))
+        if place.with_context:
+            built = None if model is None else f"{type(model).__module__}:{type(model).__qualname__}"
+            options = self._options | {"max_shard_size": place.max_shard_size, "model": built}
+            context = Context(checkpoint, plan, snapshot(document), options)
+        output = Output(place, inputs, config, lightning, parallel, context)
+        if place.is_folder and config and (kept := output.folder_changes.given_config):
+            plan.notes.append(kept_config_note(model, config, kept))
+        return output
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype and self.dtype.name, "ema": self.ema}
+
+    def _agreed_facts(
+        self, checkpoint: Checkpoint, document: Document, plan: Plan, place: Destination
+    ) -> dict[str, Any]:
+        """What all ranks, and a run that resumes this one, must agree on. Unfinished folders store these names."""
+        if not place.is_folder and self.team.size == 1:
+            return {}
+        options = self._options | {"max_shard_size": place.shard_size, "with_context": place.with_context}
+        options |= {"tensor_parallel": place.tensor_parallel}
+        flags = {f"option --{name.replace('_', '-')}": value for name, value in options.items()}
+        facts: dict[str, Any] = fingerprints(checkpoint, document, plan) | flags
+        manner = {"output": os.path.realpath(place.path), "way to run": (place.resume, self.dry_run, self.force)}
+        self.team.agree(facts | manner)
+        return facts
+
+
+def _notes_on_ties(model: Mapping[str, Parameter]) -> list[str]:
+    """`load_state_dict` needs every tied key and `load_model` refuses a second one, so no file suits both."""
+    if tied := [key for key, parameter in model.items() if parameter.tied_to]:
+        return [
+            f"Tied weights are stored under each of their keys: {some(tied)}. Load them with "
+            "`model.load_state_dict(load_file(...))`; `safetensors.torch.load_model` needs strict=False."
+        ]
+    return []
+
+
+def _float_dtype(given: Any) -> DType | None:
+    if given is None:
+        return None
+    dtype = parse_dtype(getattr(given, "__name__", None) or str(given))
+    if dtype is None or dtype.kind != "float" or dtype.name not in TORCH_DTYPES:
+        floats = sorted(name for name in TORCH_DTYPES if "float" in name)
+        raise Tf2TorchError(f"--dtype {given} is not a float type. Choose from: {', '.join(floats)}.")
+    return dtype

@@ -1,0 +1,46 @@
+"""The verb `record`: keep a TensorFlow model's run in a file, to verify a port where TensorFlow is absent."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tf2torch.api.arguments import PathLike, opened
+from tf2torch.api.keywords import public
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint.ema import with_ema
+from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.common.text import count, some
+from tf2torch.frontends.tensorflow import record_trace
+from tf2torch.frontends.trace import Trace
+from tf2torch.writers.changes import Changes, files_named
+
+
+@public
+def record(
+    source: PathLike | Checkpoint, output: PathLike, *, force: bool = False, ema: bool = False, **recording: Any
+) -> Path:
+    """Run the source's model once, and write every op's values to the trace `output`.
+
+    `inputs` is an array, a list or dict of arrays, or a .npy or .npz file. Without it, inputs are drawn from
+    `seed`, in `input_shape` (one shape, or one for each input) or else as the model's signature says.
+    `tf_model` is a live model or a SPEC, for a source that holds only weights; its values are left as they are.
+    `outputs` names tensors of a graph. Code inside a model file runs only with `allow_code`.
+    """
+    path, options = Path(os.path.expanduser(output)), RecordingOptions(**recording)
+    with opened(source) as checkpoint:
+        changes = Changes.to_file(path, [*checkpoint.files, *files_named(options.inputs, options.tf_model)], force)
+        changes.check()
+        with changes.writing() as temporary:
+            record_trace(with_ema(checkpoint) if ema else checkpoint, temporary, options)
+    return path
+
+
+def notes_on(trace: Trace, checkpoint: Checkpoint) -> list[str]:
+    """What to know before relying on this recording."""
+    notes = list(trace.graph.notes)
+    weights = [path for path, tensor in checkpoint.tensors.items() if tensor.role == "weight"]
+    if unused := [path for path in weights if path not in trace.weights]:
+        notes.append(f"The run did not use {count(len(unused), 'weight')}: {some(unused)}.")
+    return notes
