@@ -98,7 +98,7 @@ def test_a_frozen_graph_with_training_baked_in(rng, tmp_path):
     graph_def = graph.as_graph_def()
     next(node for node in graph_def.node if node.op.startswith("FusedBatchNorm")).op = "MyNorm"
     (tmp_path / "m.pb").write_bytes(graph_def.SerializeToString())
-    with pytest.raises(Tf2TorchError, match=r"custom op MyNorm.*--tf-model"):
+    with pytest.raises(Tf2TorchError, match=r"custom op MyNorm.*`tf_model"):
         recorded(tmp_path / "m.pb", tmp_path)
 
 
@@ -110,7 +110,7 @@ def test_a_file_op_inside_a_branch_runs_only_when_allowed(tmp_path):
         return x
 
     source = export(tmp_path / "m", lambda x: tf.cond(tf.reduce_sum(x * x) > 0, lambda: logged(x), lambda: -x))
-    with pytest.raises(Tf2TorchError, match=r"WriteFile.*--allow-code"):
+    with pytest.raises(Tf2TorchError, match=r"WriteFile.*`allow_code"):
         recorded(source, tmp_path)
     assert not marker.exists()
     assert ops_of(recorded(source, tmp_path, allow_code=True), "If")

@@ -92,9 +92,9 @@ def test_a_fresh_model_runs_on_the_stored_weights_and_is_left_alone(keras, rng, 
         trained.save_weights(str(source))
     fresh = subclassed(keras)
     before = fresh.get_weights()
-    with pytest.raises(Tf2TorchError, match=r"weights only.*--tf-model"):
+    with pytest.raises(Tf2TorchError, match=r"weights only.*`tf_model"):
         recorded(source, tmp_path)
-    with pytest.raises(Tf2TorchError, match="--input-shape"):
+    with pytest.raises(Tf2TorchError, match="`input_shape"):
         recorded(source, tmp_path, tf_model=fresh)
     trace = recorded(source, tmp_path, tf_model=fresh, input_shape=(3, 4))
     assert list(trace.graph.outputs) == ["scores"]
@@ -147,7 +147,7 @@ def test_another_model_is_refused(keras, rng, tmp_path):
 def test_a_lambda_runs_only_when_allowed(keras, tmp_path, name):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Lambda(lambda x: x * 2)])
     model.save(str(tmp_path / name))
-    with pytest.raises(Tf2TorchError, match=r"Lambda.*--allow-code"):
+    with pytest.raises(Tf2TorchError, match=r"Lambda.*`allow_code"):
         recorded(tmp_path / name, tmp_path)
     trace = recorded(tmp_path / name, tmp_path, allow_code=True)
     assert_outputs(trace, model(inputs_of(trace)[0]))
@@ -161,7 +161,7 @@ def test_custom_layers_ask_for_the_code(keras, tmp_path):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Twice()])
     for name in ("m.keras", "m.h5"):
         model.save(str(tmp_path / name))
-        with pytest.raises(Tf2TorchError, match=r"(?s)Twice.*--tf-model"):
+        with pytest.raises(Tf2TorchError, match=r"(?s)Twice.*`tf_model"):
             recorded(tmp_path / name, tmp_path)
 
 
@@ -174,5 +174,5 @@ def test_a_foreign_module_is_not_imported(tmp_path):
         config["config"]["layers"][1]["module"] = "my_layers"
         for name in old.namelist():
             new.writestr(name, json.dumps(config) if name == "config.json" else old.read(name))
-    with pytest.raises(Tf2TorchError, match=r"module my_layers.*--allow-code"):
+    with pytest.raises(Tf2TorchError, match=r"module my_layers.*`allow_code"):
         recorded(tmp_path / "n.keras", tmp_path)

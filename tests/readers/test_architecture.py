@@ -98,7 +98,7 @@ def test_an_architecture_that_cannot_run_leaves_the_weights_usable(tmp_path):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Lambda(lambda x: x * 2)])
     weights = saved(tmp_path, model, "w.h5")
     for options in ({}, {"tf_model": tmp_path / "model.json"}):
-        with pytest.raises(Tf2TorchError, match="--allow-code"):
+        with pytest.raises(Tf2TorchError, match="`allow_code"):
             recorded(weights, tmp_path, **options)
     result = tf2torch.infer_mapping(weights, nn.Sequential(nn.Linear(3, 2)))
     assert result.complete and result.report is None and "--allow-code" in " ".join(result.notes)

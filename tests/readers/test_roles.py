@@ -86,7 +86,7 @@ def test_weights_that_only_look_like_state(tmp_path, rng):
 def test_only_shadows_exist(tmp_path, rng):
     tensors = random_tensors(rng, {"fc/weights/ExponentialMovingAverage": (3, 2)})
     prefix, mapping = save_named(tmp_path / "m", tensors), "rules: [{from: fc, to: fc, layer: dense}]"
-    with pytest.raises(tf2torch.MappingError, match="Pass --ema"):
+    with pytest.raises(tf2torch.MappingError, match="Pass `ema"):
         migrated(prefix, mapping)
     assert_same_bits(migrated(prefix, mapping, ema=True)["fc.weight"], next(iter(tensors.values())).T)
 

@@ -65,6 +65,8 @@ def public(verb: _Verb) -> _Verb:
                 notes[:] = map(reword, notes)
             raise
         _reword_result(result, reword)
+        if verdict := getattr(result, "__dict__", {}).get("verdict"):  # a script may never look at the result
+            log([verdict], *arguments, *keywords.values())
         return result
 
     call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
