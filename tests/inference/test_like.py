@@ -12,6 +12,7 @@ import tf2torch
 from tests.shipped.transformers_cases import CASES
 from tests.support import ROOT, random_tensors, randomise, save_named
 from tf2torch import engine
+from tf2torch.inference.hints import parse_hints
 from tf2torch.inference.like import propose_like
 from tf2torch.inference.proposal import flat_document
 from tf2torch.mapping import make_plan
@@ -20,7 +21,7 @@ from tf2torch.readers import open_source
 
 def propose(source, port, hints=()):
     with open_source(source) as ours, open_source(port) as theirs:
-        return propose_like(ours, theirs, hints)
+        return propose_like(ours, theirs, parse_hints(dict(hints)))
 
 
 def written(rules, source, ignore=()):
@@ -466,9 +467,9 @@ def test_a_port_of_other_weights_is_refused(tmp_path):
     assert caught.value.exit_status == 1
 
 
-@pytest.mark.parametrize(("hint", "message"), [(("a/kernal", "x"), "source.*a/kernel"), (("a", "z.weight"), "port")])
+@pytest.mark.parametrize(("hint", "message"), [(("a/kernal", "x"), "source .*: a/kernel"), (("a", "z.weight"), "port")])
 def test_a_hint_that_names_nothing(hint, message, tmp_path):
-    with pytest.raises(tf2torch.Tf2TorchError, match=f"names no .*{message}"):
+    with pytest.raises(tf2torch.Tf2TorchError, match=f"In the hint .*, the {message}"):
         Pair(tmp_path, TWO, two_layers).propose(hint)
 
 

@@ -183,7 +183,7 @@ def test_a_recursive_block_never_picks_up_a_layer_that_is_ignored_on_one_level()
 
 
 def test_a_wrong_formula_never_reaches_the_file(monkeypatch):
-    monkeypatch.setattr(writing.numbering, "formula", lambda given, wanted: "i+1")
+    monkeypatch.setattr(writing.captures, "formula", lambda given, wanted: "i+1")
     rules = [rule(f"fc{i}", f"net.{i}") for i in range(4)]
     assert rules_in(written(rules)) == rules
 

@@ -13,7 +13,7 @@ from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import MappingError
 from tf2torch.frontends.torch.state import describe
 from tf2torch.mapping import Document, Parameter, make_plan
-from tf2torch.mapping.problems import Problem, report
+from tf2torch.mapping.problems import Problem, mapping_error
 from tf2torch.plan import Plan
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def checked_plan(
             fix = """Untie them in the model; for hf:, with --model-args '{"tie_word_embeddings": false}'."""
             problems.append(Problem(second.where, (fault, fix), "tied weights", second.key))
     if problems:
-        raise report(problems)
+        raise mapping_error(problems)
     return plan
 
 

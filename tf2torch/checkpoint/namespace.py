@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tf2torch.checkpoint.keras_names import is_layer_number
 from tf2torch.checkpoint.tensor import Tensor
 
 # Edges that Keras adds for its own use. They repeat what the model's attributes already reach.
 _BOOKKEEPING = re.compile(
-    r"keras_api|signatures|layers|_layers|layer-\d+|layer_with_weights-\d+|_self_tracked_trackables"
+    r"keras_api|signatures|layers|_layers|_self_tracked_trackables"
     r"|_?(all_|trainable_|non_trainable_)?(variables|weights)|_tracked|_(in|out)bound_nodes"
     r"|_operations_by_depth|_nodes(_by_depth)?|_compiled_trainable_state"
 )
@@ -21,7 +22,7 @@ Signposts = dict["Node", dict[str, bool]]
 
 
 def is_bookkeeping(name: str) -> bool:
-    return _BOOKKEEPING.fullmatch(name) is not None
+    return _BOOKKEEPING.fullmatch(name) is not None or is_layer_number(name)
 
 
 class Node:

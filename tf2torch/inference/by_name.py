@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from tf2torch.checkpoint.keras_names import is_generic_name
 from tf2torch.common.text import natural_key
 from tf2torch.inference.layers import Pairs, Part, buckets
 
@@ -36,10 +37,6 @@ _SAME_WORDS = {
     "backward": "bw reverse",
 }
 _SYNONYMS = {word: usual for usual, words in _SAME_WORDS.items() for word in words.split()}
-_DEFAULT_NAME = re.compile(
-    r"((separable|depthwise)?conv(\dd)?(transpose)?|dense|fc|linear|bn|(batch|layer)?norm(alization)?"
-    r"|layer(withweights)?|lstm|gru|embedding|cell|variable|[a-z]?)\d*"
-)
 _KINDS = {"conv", "norm", "dense", "layer", "block", "d"}  # which say what a layer is, and not which
 _MAX_TEMPLATES = 300
 
@@ -73,8 +70,7 @@ def pair_by_name(targets: Sequence[Part], sources: Sequence[Part]) -> Naming:
 def given_name(part: Part) -> str:
     """The layer's own name, if someone chose it and a library did not make it up."""
     name = re.sub(r"[\W_]", "", part.layer.route[-1] if part.layer.route else "").lower()
-    is_made_up = _DEFAULT_NAME.fullmatch(name) or part.layer.cuts
-    return "" if is_made_up else name
+    return "" if is_generic_name(name) or part.layer.cuts else name
 
 
 def _split(cell: Cell, key: Callable[[Part], Hashable], partly: bool = False) -> list[Cell]:
@@ -85,7 +81,8 @@ def _split(cell: Cell, key: Callable[[Part], Hashable], partly: bool = False) ->
         return [cell]
     left = set(rest[0] + rest[1])
     remainder = [part for part in cell[0] if part in left], [part for part in cell[1] if part in left]
-    return [(own[value], other[value]) for value in even] + [remainder] * bool(left)
+    pieces = [(own[value], other[value]) for value in even]
+    return [*pieces, remainder] if left else pieces
 
 
 def _refine(cell: Cell, keys: Sequence[Callable[[Part], Hashable]]) -> list[Cell]:
@@ -95,7 +92,7 @@ def _refine(cell: Cell, keys: Sequence[Callable[[Part], Hashable]]) -> list[Cell
 
 
 def _hierarchy(targets: Sequence[Part], sources: Sequence[Part], pairs: Pairs) -> Iterator[Callable[[Part], Hashable]]:
-    """What else the scopes around a layer hold: which layers that are paired already, and then which sizes."""
+    """Describe each layer by what its enclosing scopes hold: first the paired layers, and then the sizes."""
     marks = {part: hash((id(target),)) for target, source in pairs.items() for part in (target, source)}
     for worth in (marks, {part: hash(part.label) for part in (*targets, *sources)}):
         outwards: dict[Part, tuple[int, ...]] = {}
@@ -124,7 +121,7 @@ def _words(text: str) -> set[str]:
 
 
 def _by_words(cell: Cell) -> list[Cell]:
-    """Numbers are left out: one framework counts from 0 where the other counts from 1."""
+    """Split a cell by the words in the names. Numbers are left out, since the frameworks count differently."""
     own, other = buckets(cell[0], _template), buckets(cell[1], _template)
     if not 2 < len(own) + len(other) <= _MAX_TEMPLATES:
         return [cell]
@@ -138,24 +135,24 @@ def _by_words(cell: Cell) -> list[Cell]:
     names: dict[Part, Hashable] = {}
     for first in own:
         second = max(other, key=lambda name: scores[first, name])
-        rivals = [scores[first, b] for b in other if b != second] + [scores[a, second] for a in own if a != first]
-        if scores[first, second] > max(rivals) and len(own[first]) == len(other[second]):
+        others = [scores[first, b] for b in other if b != second] + [scores[a, second] for a in own if a != first]
+        if scores[first, second] > max(others) and len(own[first]) == len(other[second]):
             names |= dict.fromkeys([*own[first], *other[second]], first)
     return _split(cell, names.get, partly=True)
 
 
 def _by_numbering(cells: Sequence[Cell], pairs: Pairs) -> Pairs:
-    """Layers whose names differ only in their numbers, unless that order contradicts any other pair."""
+    """Pair layers whose names differ only in their numbers in order, unless that contradicts another pair."""
     proposed: Pairs = {}
     for own, other in cells:
         if len(own) == len(other) and all(len(set(map(_template, side))) == 1 for side in (own, other)):
-            proposed.update(zip(sorted(own, key=_place), sorted(other, key=_place), strict=True))
+            proposed.update(zip(sorted(own, key=_sort_key), sorted(other, key=_sort_key), strict=True))
     everything = pairs | proposed
     series = buckets(everything, lambda part: (_template(part), _template(everything[part])))
     crossed = {
         _parent(parts[0])
         for parts in series.values()
-        if any(_place(everything[a]) > _place(everything[b]) for a, b in pairwise(sorted(parts, key=_place)))
+        if any(_sort_key(everything[a]) > _sort_key(everything[b]) for a, b in pairwise(sorted(parts, key=_sort_key)))
     }
     return {target: source for target, source in proposed.items() if _parent(target) not in crossed}
 
@@ -164,5 +161,5 @@ def _parent(part: Part) -> str:
     return _NUMBER.sub("", "/".join(part.layer.route[:-1]))
 
 
-def _place(part: Part) -> list[tuple[str, int, str]]:
+def _sort_key(part: Part) -> list[tuple[str, int, str]]:
     return natural_key("/".join(part.layer.route))

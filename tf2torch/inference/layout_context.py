@@ -8,6 +8,7 @@ from itertools import islice
 from math import prod
 
 from tf2torch.checkpoint import Tensor
+from tf2torch.checkpoint.keras_names import default_kind
 from tf2torch.common.boxes import Shape
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.inference.layers import SourceLayer, TargetLayer
@@ -16,7 +17,7 @@ from tf2torch.replay.flow import Flow
 _VALUES_NEARBY = 16
 _MAX_GUESSES = 4
 _KIND = re.compile(r"[/_]?(conv(\dd)?|batch_?norm(alization)?|bn|norm|dense|fc)")
-_KERAS_NAME = re.compile(r"(conv\dd|dense|batch_normalization)(_\d+)?")
+_COUNTED_APART = ("conv1d", "conv2d", "conv3d", "dense", "batch_normalization")
 
 
 class LayoutContext:
@@ -153,7 +154,7 @@ class RecordedLayoutContext(LayoutContext):
 
 def _stem(origin: SourceLayer) -> str:
     """`block1` for both `block1_conv` and `block1_bn`. Keras' own numbers count each kind apart, so they give none."""
-    if _KERAS_NAME.fullmatch(origin.route[-1] if origin.route else ""):
+    if origin.route and default_kind(origin.route[-1]) in _COUNTED_APART:
         return "/".join(origin.route[:-1])
     return _KIND.sub("", "/".join(origin.route).lower()).strip("/_")
 

@@ -11,7 +11,7 @@ from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
 from tf2torch.inference.layers import Layer, Link, Pairs, Part, SourceLayer, TargetLayer, links_of
-from tf2torch.inference.proposal import FlatRule, Ops, Proposal, Question, tensor_rule
+from tf2torch.inference.proposal import FlatRule, Ops, Proposal, Question, listed, tensor_rule
 from tf2torch.inference.reshaping import reshapings
 
 _MAX_CANDIDATES = 4
@@ -20,6 +20,8 @@ _FEW_VALUES = 16
 
 
 class ProposalBuilder:
+    """Collects the pairs and what is ambiguous about them. An ambiguous layer gets a question, and no rule."""
+
     def __init__(self, assembler: Assembler, model: nn.Module, method: str) -> None:
         self.assembler, self.notes = assembler, [method]
         self.pairs: Pairs = {}
@@ -27,7 +29,7 @@ class ProposalBuilder:
         self._state = state_of(model)
         self._reasons: dict[TargetLayer, str] = {}
         self._candidates: dict[TargetLayer, list[list[FlatRule]]] = {}
-        self._spoken_for: set[SourceLayer] = set()
+        self._offered: set[SourceLayer] = set()  # those that are a candidate in some question
 
     def mark_ambiguous_conversion(self, link: Link, numbers: Iterable[int], reason: str) -> None:
         conversions, known = self.assembler.conversions(link), self._candidates.setdefault(link.destinations[0], [])
@@ -38,15 +40,16 @@ class ProposalBuilder:
         ]
         for layer in link.destinations:
             self._reasons.setdefault(layer, reason)
-        self._spoken_for.update(link.origins)
+        self._offered.update(link.origins)
 
     def mark_ambiguous_pairs(self, other: Pairs, reason: str) -> None:
         """`other` is as likely as the present pairs, so neither stands where they differ."""
         differing = {part for part in {*other, *self.pairs} if other.get(part) is not self.pairs.get(part)}
-        for pairs in (self.pairs, other):
-            for link in links_of(pairs) if differing else []:
-                if any(target in differing for target, _ in link.pairs):
-                    self.mark_ambiguous_conversion(link, [self.conversions.get(link.destinations[0], 0)], reason)
+        if not differing:
+            return
+        for link in (*links_of(self.pairs), *links_of(other)):
+            if any(target in differing for target, _ in link.pairs):
+                self.mark_ambiguous_conversion(link, [self.conversions.get(link.destinations[0], 0)], reason)
 
     def mark_ambiguous_group(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
         reason = f"The source has {count(len(sources), 'layer')} of its size, and nothing shows which belongs here"
@@ -57,7 +60,7 @@ class ProposalBuilder:
             start = number * len(sources) // len(targets)
             for source in [*sources[start : start + _MAX_CANDIDATES], *sources[:_MAX_CANDIDATES]][:_MAX_CANDIDATES]:
                 self.mark_ambiguous_conversion(Link(((target, source),)), [0], reason)
-        self._spoken_for.update(part.layer for part in sources)
+        self._offered.update(part.layer for part in sources)
 
     def proposal(
         self,
@@ -66,40 +69,45 @@ class ProposalBuilder:
         buffers: Sequence[TargetLayer],
         skipped: Sequence[SourceLayer],
     ) -> Proposal:
-        self._doubt_zero_biases(sources)
+        self._mark_missing_biases(sources)
         open_links = [link for link in links_of(self.pairs) if not self._reasons.keys().isdisjoint(link.destinations)]
-        doubted = {target for link in open_links for target, _ in link.pairs}
-        assembly = self.assembler.assemble({t: s for t, s in self.pairs.items() if t not in doubted}, self.conversions)
+        ambiguous = {target for link in open_links for target, _ in link.pairs}
+        assembly = self.assembler.assemble(
+            {t: s for t, s in self.pairs.items() if t not in ambiguous}, self.conversions
+        )
         proposal, paired = Proposal(assembly.flat, notes=self.notes), {part.layer for part in self.pairs.values()}
         differences = list(self._misfits(assembly))
         for part in (part for part in targets if part not in self.pairs and part.layer not in self._reasons):
             self._reasons[part.layer] = "The source has no layer for it"
             differences.append(f"Only the torch model has {_described(part)}.")
-        spare = [part for part in sources if part.layer not in paired and part.layer not in self._spoken_for]
+        spare = [part for part in sources if part.layer not in paired and part.layer not in self._offered]
         has_run = any(part.position >= 0 for part in sources)
         unused = [part.layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
         differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
-        unheld = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
-        unheld += [layer for link in assembly.misfits for layer in link.origins if layer.hints]
-        if unheld:
-            self.notes.append(f"Check the hints: within them, {some(_names(unheld))} found no partner that fits.")
+        unmet = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
+        unmet += [layer for link in assembly.misfits for layer in link.origins if layer.hints]
+        if unmet:
+            self.notes.append(
+                f"Check the hints: they leave no layer of the other model that fits {some(_names(unmet))}."
+            )
         if any(key.endswith(("weight_g", "weight_orig")) or ".parametrizations." in f".{key}" for key in self._state):
             self.notes.append("Remove weight_norm and other parametrisations, and apply them again after loading.")
-        self._set_aside(proposal, buffers, skipped, unused)
+        self._leave_out(proposal, buffers, skipped, unused)
 
         for layer in dict.fromkeys(part.layer for part in targets if part.layer in self._reasons):
             proposal.questions += self._questions(layer)
         if differences:
             proposal.models_differ = True
-            more = [f"And {len(differences) - _LISTED:,} more."] * (len(differences) > _LISTED)
-            proposal.notes += ["The models differ:", *differences[:_LISTED], *more]
+            proposal.notes += ["The models differ:", *differences[:_LISTED]]
+        if len(differences) > _LISTED:
+            proposal.notes.append(f"And {len(differences) - _LISTED:,} more.")
         return proposal
 
-    def _doubt_zero_biases(self, sources: Sequence[Part]) -> None:
+    def _mark_missing_biases(self, sources: Sequence[Part]) -> None:
         """A layer seems to have no bias if its bias is stored apart under a name that says nothing."""
         taken = set(self.pairs.values())
         spare = {part.layer.size for part in sources if part not in taken and part.layer.is_vector}
-        for link in links_of(self.pairs) if spare else []:
+        for link in links_of(self.pairs):
             layer = link.destinations[0]
             if layer.has_bias and not link.origins[0].has_bias and layer.rows in spare:
                 self.mark_ambiguous_conversion(
@@ -110,21 +118,20 @@ class ProposalBuilder:
         for link, fault in assembly.misfits.items():
             theirs, ours = (some(layer.name for layer in side) for side in (link.origins, link.destinations))
             for layer in link.destinations:
-                self._reasons[layer] = f"Its partner would be {theirs}, but {fault}"
+                self._reasons[layer] = f"It would be paired with {theirs}, but {fault}"
             yield f"{theirs} does not fit {ours}: {fault}."
 
     def _questions(self, layer: TargetLayer) -> Iterator[Question]:
-        """One for each rule that the layer needs, so that each has one answer."""
+        """Ask once for each rule that the layer needs, so that each question has one answer."""
         conversions = self._candidates.get(layer, [])[:_MAX_CANDIDATES]
         is_whole_module = layer.name == layer.owner and not next(layer.module.children(), None)
         for turn in range(max(map(len, conversions), default=1)):
             rules = [rules[turn] for rules in conversions if turn < len(rules)]
             candidates = [rule for number, rule in enumerate(rules) if rule not in rules[:number]]
-            target = layer.owner if is_whole_module and all(len(way) == 1 for way in conversions) else layer.members[0]
-            written = candidates[0]["to"] if turn else target
-            yield Question(written if isinstance(written, str) else written[0], self._reasons[layer], candidates)
+            target = layer.owner if is_whole_module and all(len(c) == 1 for c in conversions) else layer.members[0]
+            yield Question(listed(candidates[0]["to"])[0] if turn else target, self._reasons[layer], candidates)
 
-    def _set_aside(
+    def _leave_out(
         self,
         proposal: Proposal,
         buffers: Sequence[TargetLayer],
@@ -158,13 +165,13 @@ def _described(part: Part) -> str:
     return f"{part.layer.name} {part.layer.shape}" + (f", after {part.before[-1].layer.name}" if part.before else "")
 
 
-_REASON = "It may hold the mean, the variance or the deviation of {}, and no recorded value shows which"
+_WHICH_STATISTIC = "It may hold the mean, the variance or the deviation of {}, and no recorded value shows which"
 
 
 def map_statistics(
     origin: SourceLayer, buffers: Sequence[TargetLayer], is_right: Callable[[list[FlatRule]], bool], proposal: Proposal
 ) -> None:
-    """Their defaults would hide that the buffers were never filled, so they get a proven rule or a question."""
+    """Give each buffer a proven rule or a question, since its default would hide that it was never filled."""
     mean, variance = origin.loose["running_mean"], origin.loose["running_var"]
     forms: list[tuple[str, Ops]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
 
@@ -180,4 +187,4 @@ def map_statistics(
         return
     for buffer in buffers:
         candidates = [rule(buffer, form) for form in range(len(forms))]
-        proposal.questions.append(Question(buffer.members[0], _REASON.format(origin.name), candidates))
+        proposal.questions.append(Question(buffer.members[0], _WHICH_STATISTIC.format(origin.name), candidates))

@@ -1,4 +1,4 @@
-"""A shipped mapping may know what no dataflow shows, such as that two heads swap x and y."""
+"""Point to a shipped mapping that fits. It may know what no dataflow shows, such as that two heads swap x and y."""
 
 from __future__ import annotations
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint.keras_names import default_kind, is_layer_number
 
-_POSITIONAL = re.compile(r"(layer_with_weights-|layer-)?\d+")
-_MADE_UP = re.compile(r"(\w*conv\dd\w*|dense|\w+_normalization)(_\d+)?")  # by Keras
 _INNER = ("cell", "forward_layer", "backward_layer")
 _PARTS_OF_A_CELL = ("gates", "candidate", "projection")
 
@@ -45,9 +43,9 @@ def _spelling(checkpoint: Checkpoint, tensor: Tensor, has_one_root: bool) -> str
     if route[-1].isdigit() and (node := next(checkpoint.namespaces()).find(route)):
         route = list(node.route())  # through the layer that holds it, where the key only lists it
     scopes = [segment for segment in route[:-1] if segment not in _INNER]
-    is_numbered = route[-1].isdigit() or bool(scopes and _POSITIONAL.fullmatch(scopes[-1]) and "-" in scopes[-1])
-    if any(_POSITIONAL.fullmatch(scope) and "-" in scope for scope in scopes):
-        is_numbered = is_numbered or not any(map(_MADE_UP.fullmatch, name[-2:-1]))
+    is_numbered = route[-1].isdigit() or bool(scopes and is_layer_number(scopes[-1]))
+    if any(map(is_layer_number, scopes)):
+        is_numbered = is_numbered or not any(map(default_kind, name[-2:-1]))
     if len(name) > 1 and (is_numbered or "_operations" in route or _is_frozen_name(route, name)):
         for spelled in (name[1:] if has_one_root and len(name) > 2 else name, name):
             if checkpoint.find(checkpoint.separator.join(spelled)) is tensor:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.keras_names import is_layer_number
 from tf2torch.common.text import count, natural_key, number_ranges, shared_depth, size_text, some
 
 _NUMBER = re.compile(r"(0|[1-9][0-9]{0,8})(?![0-9])")
-_POSITIONAL = re.compile(r"(layer_with_weights-|layer-)?[0-9]+")
 _WORTH_A_REFERENCE = 8  # tensors; a smaller subtree is as short as a pointer to its twin
 
 
@@ -131,7 +131,7 @@ class _Renderer:
         return joined
 
     def _readable_names(self, parent: _Branch, group: list[str]) -> str:
-        if not all(_POSITIONAL.fullmatch(member) for member in group):
+        if not all(member.isdecimal() or is_layer_number(member) for member in group):
             return ""
         names = [name for member in group if (name := self._readable_name(parent.children[member], parent))]
         return some(names, 6) if len(names) <= 6 else f"{names[0]} … {names[-1]}"

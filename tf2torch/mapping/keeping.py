@@ -15,7 +15,7 @@ from tf2torch.plan.expr import Held
 
 
 def matching_keys(glob: str, keys: Names) -> list[str]:
-    """In order. `*` matches anything."""
+    """List the keys that match the glob, in order. `*` matches anything."""
     pieces = [Wild("", "*") if piece[0] == "*" else piece for piece in re.findall(r"\*+|[^*]+", glob)]
     matcher = Matcher(pieces, {})
     return [key for key in min(map(keys.candidates, glob.split("*")), key=len) if matcher.split(key) is not None]

@@ -11,7 +11,7 @@ from tf2torch.common.text import did_you_mean, nearest
 from tf2torch.mapping import yaml_tree
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.grammar import Reader
-from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, report
+from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, mapping_error
 from tf2torch.mapping.yaml_tree import Malformed, Value
 
 MAX_FILE_SIZE = 64 << 20
@@ -80,7 +80,7 @@ def _load(path: Path, name: str, including: tuple[Path, ...], seen: set[Path]) -
         raise MappingError(f"Cannot read the mapping {path}: {error.strerror}.") from None
     except Malformed as error:
         reader.note(error)
-        raise report(reader.document.problems) from None
+        raise mapping_error(reader.document.problems) from None
 
     included: list[Path] = []
     document = Document(name, [path.resolve()], {path.resolve(): (data, included)})
@@ -89,12 +89,12 @@ def _load(path: Path, name: str, including: tuple[Path, ...], seen: set[Path]) -
         try:
             other, other_name = _find(given, path.parent, including[-1])
         except MappingError as error:
-            raise report([malformed(where, str(error))]) from None
+            raise mapping_error([malformed(where, str(error))]) from None
         if other.resolve() in including:
-            raise report([malformed(where, f"including {given} leads in a circle. Remove one `include`.")])
+            raise mapping_error([malformed(where, f"including {given} leads in a circle. Remove one `include`.")])
         if len(including) > MAX_INCLUDE_DEPTH:
             fault = f"including {given} nests includes deeper than the limit of {MAX_INCLUDE_DEPTH}."
-            raise report([malformed(where, f"{fault} List the files side by side in one `include`.")])
+            raise mapping_error([malformed(where, f"{fault} List the files side by side in one `include`.")])
         included.append(other.resolve())
         if other.resolve() not in seen:
             seen.add(other.resolve())

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tf2torch.checkpoint import Node
+from tf2torch.checkpoint.keras_names import is_layer_number
 from tf2torch.checkpoint.namespace import Signposts, is_bookkeeping
 from tf2torch.mapping.specs import Invalid
 from tf2torch.mapping.templates import CaptureError, Captures, Field, Formula, Tables, escape_key, tokenize
 from tf2torch.mapping.wildcards import Landmark, Matcher, RouteIndex, Wild
-
-_LAYER_NUMBER = re.compile(r"layer(_with_weights)?-\d+")
 
 _Part = str | Wild | Formula
 _ANY_SEGMENTS = Wild("", "**")
@@ -115,7 +114,7 @@ def _parts_of(token: str | Field) -> list[_Part]:
 
 
 def _rarest_landmark(segments: list[list[_Part]], index: RouteIndex) -> tuple[int, Signposts | None]:
-    """The segment, from the first wildcard on, whose text the fewest names hold, and the ways to those names."""
+    """Find the segment, from the first wildcard on, whose text the fewest names hold, and the edges to those."""
     first = next((at for at, parts in enumerate(segments) if any(isinstance(part, Wild) for part in parts)), None)
     if first is None:
         return -1, None
@@ -200,7 +199,7 @@ def _identity(match: Match) -> object:
 
 
 def _distinct(matches: list[Match]) -> list[Match]:
-    """Routes that meet again with the same captures go on as one, or each wildcard would multiply them."""
+    """Merge routes that reach one node with the same captures, or each wildcard would multiply them."""
     kept: dict[object, Match] = {}
     for match in matches:
         key = (match.node, match.incidental, *match.captures.items())
@@ -216,15 +215,15 @@ def _is_main(match: Match) -> bool:
 
 
 def _lists_again(name: str) -> bool:
-    return is_bookkeeping(name) and not _LAYER_NUMBER.fullmatch(name)
+    return is_bookkeeping(name) and not is_layer_number(name)
 
 
 def _one_name_each(edges: dict[str, Node], matcher: Matcher) -> dict[str, Node]:
     """Keras also numbers a model's layers, twice. A number is passed over where a better name matches."""
     fitting = {name: node for name, node in edges.items() if matcher.split(name) is not None}
-    numbered = sorted((name for name in fitting if _LAYER_NUMBER.fullmatch(name)), key=len, reverse=True)
+    numbered = sorted((name for name in fitting if is_layer_number(name)), key=len, reverse=True)
     if numbered:
-        named = {node for name, node in fitting.items() if not _LAYER_NUMBER.fullmatch(name)}
+        named = {node for name, node in fitting.items() if not is_layer_number(name)}
         for name in numbered:
             if fitting[name] in named:
                 del fitting[name]

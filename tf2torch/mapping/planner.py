@@ -13,7 +13,7 @@ from tf2torch.mapping.document import Document, Layout
 from tf2torch.mapping.keeping import keep_own_values
 from tf2torch.mapping.model_check import Parameter, check_model
 from tf2torch.mapping.patterns import Pattern
-from tf2torch.mapping.problems import Problem, malformed, report
+from tf2torch.mapping.problems import Problem, malformed, mapping_error
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.rules import Outcome, RuleWalker
 from tf2torch.mapping.stated_biases import StatedBiases
@@ -39,7 +39,7 @@ def make_plan(
         layout = _choose_layout(document, resolver, hints)
         ignored = {t for pattern in document.ignore + layout.ignore for t in resolver.tensors(pattern)}
     except CaptureError as error:
-        raise report([*document.problems, malformed(document.name, str(error))]) from None
+        raise mapping_error([*document.problems, malformed(document.name, str(error))]) from None
     plan.layout, plan.target = layout.name, f"{layout.target}\n{document.target}".strip()
     if layout.name:
         plan.notes.append(f"Recognised the layout: {layout.name}.")
@@ -78,7 +78,7 @@ def make_plan(
     if not problems and not plan.targets:
         problems.append(Problem(document.name, ("no rule writes anything, so the output would be empty.",)))
     if problems:
-        raise report(problems, hints)
+        raise mapping_error(problems, hints)
 
     plan.notes += walker.ambiguities()
     plan.notes += dict.fromkeys(note for t in plan.targets.values() if t.remarks for note in t.remarks.notes)
@@ -128,7 +128,7 @@ def _choose_layout(document: Document, resolver: Resolver, hints: tuple[str, ...
     lines.append("The source holds:" if weights else "The source holds no weights.")
     lines += [f"  {line}" for line in group_paths(weights, checkpoint.separator, 5)]
     lines.append("Choose another mapping, or write one from `tf2torch tree`.")
-    raise report([*document.problems, Problem(document.name, tuple(lines))], hints)
+    raise mapping_error([*document.problems, Problem(document.name, tuple(lines))], hints)
 
 
 def _collect_targets(outcome: Outcome, plan: Plan) -> list[Problem]:
@@ -153,12 +153,14 @@ def _collect_targets(outcome: Outcome, plan: Plan) -> list[Problem]:
 
 def _counted_twice(plan: Plan) -> list[Problem]:
     absorbed = {tensor: t for t in plan.targets.values() if t.remarks for tensor in t.remarks.absorbed}
+    if not absorbed:
+        return []
     fix = "Add `omit: bias` to this rule."
     return [
         Problem(
             t.where, (f"{tensor.path} is written as {t.key}, and also folded in by {fold.where}.", fix), "fold", t.key
         )
-        for t in (plan.targets.values() if absorbed else ())
+        for t in plan.targets.values()
         for tensor in t.value.sources()
         if (fold := absorbed.get(tensor)) and not (t.remarks and tensor in t.remarks.absorbed)
     ]
@@ -198,7 +200,9 @@ _SHOWN = 12
 def still_undecided(document: Document, keys: Iterable[str]) -> list[str]:
     """The entries of `undecided` with none of these keys at or under them. The model itself is ""."""
     entries = dict.fromkeys("" if target == "." else target for target in document.undecided)
-    for key in keys if entries else ():
+    for key in keys:
+        if not entries:
+            break
         parts = key.split(".")
         for depth in range(len(parts) + 1):
             entries.pop(".".join(parts[:depth]), None)

@@ -16,7 +16,7 @@ class Problem:
     where: str
     lines: tuple[str, ...]
     kind: str = ""  # problems of one kind from one rule are reported once
-    subject: str = ""  # what tells them apart
+    subject: str = ""  # the path or key that this one is about
     malformed: bool = False
 
 
@@ -24,7 +24,8 @@ def malformed(where: str, message: str) -> Problem:
     return Problem(where, (message,), "malformed", message, malformed=True)
 
 
-def report(problems: Sequence[Problem], notes: Sequence[str] = ()) -> MappingError:
+def mapping_error(problems: Sequence[Problem], notes: Sequence[str] = ()) -> MappingError:
+    """Build the one exception that reports all of these problems."""
     groups: dict[tuple[str, str], list[Problem]] = {}
     for problem in dict.fromkeys(problems):
         kind = problem.subject if problem.malformed else problem.kind

@@ -66,11 +66,12 @@ class Resolver:
         return []
 
     def nearest(self, pattern: Pattern, scope: Scope, bound: Captures | None = None) -> list[str]:
-        """Paths like the pattern: where it goes wrong, then anywhere."""
+        """Suggest similar paths: first at the segment where the pattern stops matching, and then anywhere."""
         texts, candidates = pattern.segment_texts(self._separator), []
         for start, search in self._starts(scope, listed_only=True):
             found, done = pattern.match_as_far_as_possible(start, search, scope.captures, bound)
-            for match in found[:1] if done < len(texts) else []:
+            if found and done < len(texts):
+                match = found[0]
                 names = [name for name, child in match.node.children.items() if child.leads_to_tensor()]
                 for name in nearest(texts[done], names[:2000], 3) or names[:3]:
                     route = (*scope.route, *texts[:done], name)

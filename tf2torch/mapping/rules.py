@@ -11,7 +11,7 @@ from tf2torch.common.text import some
 from tf2torch.mapping.conversion import convert, fitting_recipes, join_keys
 from tf2torch.mapping.document import Document, Rule
 from tf2torch.mapping.patterns import Match, Pattern
-from tf2torch.mapping.problems import Problem, malformed, report
+from tf2torch.mapping.problems import Problem, malformed, mapping_error
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.mapping.stated_biases import with_bias
 from tf2torch.mapping.templates import CaptureError, Captures, Template
@@ -87,9 +87,9 @@ class RuleWalker:
     def ambiguities(self) -> list[str]:
         """A note on paths that are also the name of another layer: the path won, and may not have been meant."""
         checkpoint, twice = self._resolver.checkpoint, []
-        for match in (
-            (m for m in self._taken if m.route) if any(tensor.name for tensor in checkpoint.tensors.values()) else []
-        ):
+        if not any(tensor.name for tensor in checkpoint.tensors.values()):
+            return []
+        for match in (match for match in self._taken if match.route):
             own = set(match.node.tensors())
             for node in (namespace.find(match.route) for namespace in checkpoint.namespaces()):
                 others = [tensor for tensor in node.tensors() if tensor.role == "weight"] if node else []
@@ -109,7 +109,7 @@ class RuleWalker:
                     f"blocks apply their rules to the same paths again more than the limit of {MAX_REPEATS:,} times. "
                     "Give the rules that use a block a deeper `from`."
                 )
-                raise report([*self._document.problems, malformed(rule.where, message)])
+                raise mapping_error([*self._document.problems, malformed(rule.where, message)])
 
     def _leads_to(self, start: str, goal: str) -> bool:
         if start not in self._reached:
@@ -229,7 +229,7 @@ class RuleWalker:
             return Outcome(problems=[malformed(rule.where, message)], matched={rule})
         if len(scope.blocks) >= MAX_BLOCK_DEPTH:
             message = f"blocks nest deeper than the limit of {MAX_BLOCK_DEPTH} here. Merge some of them."
-            raise report([*self._document.problems, malformed(rule.where, message)])
+            raise mapping_error([*self._document.problems, malformed(rule.where, message)])
         captures = {**scope.captures, **match.captures}
         inner = Scope(match.route, self._keys(rule, scope, match)[0], captures, (*scope.blocks, entry))
         inner = replace(inner, is_repeat=entry in self._entered)

@@ -11,7 +11,7 @@ from typing import Any
 from tf2torch.common.text import count, nearest, some
 from tf2torch.mapping.document import Document, Split
 from tf2torch.mapping.keeping import matching_keys
-from tf2torch.mapping.problems import SHOWN_OF_A_KIND, Problem, report
+from tf2torch.mapping.problems import SHOWN_OF_A_KIND, Problem, mapping_error
 from tf2torch.mapping.wildcards import Names
 from tf2torch.plan import Plan, Target, build
 from tf2torch.plan.arithmetic import Cast, Combine
@@ -46,7 +46,7 @@ def plan_splits(document: Document, plan: Plan, ranks: int, config: Any) -> Tens
     if not document.splits:
         fault = "--tensor-parallel needs to know what to split, and the mapping has no `tensor_parallel`."
         fix = 'Add, for example, `tensor_parallel: {"*.mlp.up": column, "*.mlp.down": row}`.'
-        raise report([Problem(document.name, (fault, fix))])
+        raise mapping_error([Problem(document.name, (fault, fix))])
     chosen, problems = _choose(document.splits, plan)
     cuts, unchecked = {}, set()
     for key, split in chosen.items():
@@ -61,7 +61,7 @@ def plan_splits(document: Document, plan: Plan, ranks: int, config: Any) -> Tens
         except ShapeError as error:
             problems.append(Problem(split.where, (f"{key}: {error}",), "split", key))
     if problems:
-        raise report(problems)
+        raise mapping_error(problems)
     whole = len(plan.targets) - len(cuts)
     plan.notes.append(f"Split {count(len(cuts), 'key')} among {count(ranks, 'rank')}, and left {whole:,} whole.")
     if unchecked:

@@ -54,7 +54,7 @@ class Matcher:
         return None if found is None else found.groups()
 
     def split_without_backtracking(self, text: str) -> list[str] | None:
-        """The regex's answer: find from the right where each piece may end, then choose from the left."""
+        """Match as the regex would, without backtracking: find where each piece may end, then choose from the left."""
         ends = [{len(text)}]
         for piece, words in zip(reversed(self._pieces), reversed(self._words), strict=True):
             if isinstance(piece, Wild) and words is None:
@@ -131,7 +131,7 @@ class Names:
         return found
 
     def candidates(self, text: str) -> list[str]:
-        """In order, every name that contains the text, and some others."""
+        """List, in order, every name that contains the text, and perhaps some others."""
         return min((self._by_gram.get(gram, []) for gram in _grams(text)), key=len, default=self._names)
 
 
@@ -140,7 +140,7 @@ def _grams(text: str) -> Iterable[str]:
 
 
 class Landmark(NamedTuple):
-    """Text that a pattern's matches must pass."""
+    """Literal text that lies on the route of each of a pattern's matches."""
 
     text: str
     is_whole_name: bool

@@ -33,7 +33,7 @@ class Fingerprint(NamedTuple):
 
 
 def load(value: Expr, dtype: DType | None = None) -> Array:
-    """All of it as floats, rounded as a port of this dtype would hold it."""
+    """Read the values as floats, rounded as a port of this dtype would hold them."""
     array = contiguous(np.asarray(value.evaluate(boxes.whole(value.shape), lambda tensor, box: tensor.read(box))))
     with np.errstate(all="ignore"):
         array = array.astype(np.float32 if value.dtype.itemsize < 4 else array.dtype, copy=False)
@@ -63,7 +63,7 @@ def fingerprint(array: Array) -> Fingerprint:
 
 
 def slice_digests(hashes: Array, axis: int) -> Array:
-    """One for each position along the axis."""
+    """A digest of each slice along the axis."""
     digests: Array = hashes.sum(tuple(other for other in range(hashes.ndim) if other != axis), np.uint64)
     return digests
 
@@ -72,8 +72,8 @@ def is_vector(shape: Shape) -> bool:
     return sum(size > 1 for size in shape) <= 1
 
 
-def is_telling(array: Array, dtype: DType) -> bool:
-    """Whether an unrelated tensor would hardly hold these values. Zeros, ones and the like tell nothing."""
+def is_distinctive(array: Array, dtype: DType) -> bool:
+    """Whether an unrelated tensor would hardly hold these values. Zeros, ones and the like prove nothing."""
     if not array.size:
         return False
     flat = array.reshape(-1)
@@ -88,7 +88,7 @@ def is_telling(array: Array, dtype: DType) -> bool:
 
 
 def apply(ops: Ops, parts: Sequence[Array]) -> Array:
-    """What the mapping language's own ops make of these arrays."""
+    """Run the mapping language's own ops on these arrays."""
     values: list[Expr] = [Held(part.shape, DTYPES[part.dtype.name], str(at), part) for at, part in enumerate(parts)]
     for step in steps_of(ops):
         values = step.apply(values, 1)
@@ -103,26 +103,28 @@ def module_of(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceScope:
     """A layer of the source, or a scope that holds a few."""
 
     scope: str
     node: Node
 
 
-class Port:
+class PortIndex:
+    """The port's tensors by their keys, with a fingerprint of each that holds numbers."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors = {key: t for key, t in checkpoint.tensors.items() if t.role == "weight"}
         self.fingerprints: dict[str, Fingerprint] = {}
-        self.telling: set[str] = set()
+        self.distinctive: set[str] = set()
         self.modules: dict[str, list[str]] = defaultdict(list)
         for key, tensor in self.tensors.items():
             if tensor.dtype.kind in _NUMERIC and tensor.size:
                 values = self.load(key)
                 self.fingerprints[key] = fingerprint(values)
                 self.modules[module_of(key)].append(key)
-                if is_telling(values, tensor.dtype):
-                    self.telling.add(key)
+                if is_distinctive(values, tensor.dtype):
+                    self.distinctive.add(key)
         self.rank = {key: at for at, key in enumerate(sorted(self.tensors, key=natural_key))}
 
     def load(self, key: str) -> Array:
@@ -132,15 +134,17 @@ class Port:
         return list(dict.fromkeys(self.tensors[key].dtype for key in keys))
 
 
-class Source:
+class SourceIndex:
+    """The source's weights by layer, and by the fingerprint that each would have in the port's dtypes."""
+
     def __init__(self, checkpoint: Checkpoint, dtypes: Iterable[DType]) -> None:
         self.checkpoint = checkpoint
         self._resolver = Resolver(checkpoint, {})
         self.spellings: dict[Tensor, str] = {}
-        self.layer_of: dict[Tensor, Place] = {}
-        self.layers: dict[Place, list[Tensor]] = {}
+        self.layer_of: dict[Tensor, SourceScope] = {}
+        self.layers: dict[SourceScope, list[Tensor]] = {}
         for layer in weight_groups(checkpoint):
-            place = Place(layer.scope, self.find(layer.scope) or Node())
+            place = SourceScope(layer.scope, self.find(layer.scope) or Node())
             self.spellings |= {tensor: spelled for spelled, tensor in layer.tensors.items()}
             numeric = [tensor for tensor in layer.tensors.values() if tensor.dtype.kind in _NUMERIC and tensor.size]
             self.layers.setdefault(place, []).extend(numeric)
@@ -149,27 +153,27 @@ class Source:
         self.rank = {tensor: at for at, tensor in enumerate(in_order)}
 
         self.holders: dict[tuple[DType, Fingerprint], list[Tensor]] = defaultdict(list)
-        self.telling: set[Tensor] = set()
+        self.distinctive: set[Tensor] = set()
         dtypes = list(dtypes)
         for tensor in self.layer_of:
             values = load(build.source(tensor))
             exact = fingerprint(values)
-            if is_telling(values, tensor.dtype):
-                self.telling.add(tensor)
+            if is_distinctive(values, tensor.dtype):
+                self.distinctive.add(tensor)
             for dtype in dtypes:
                 rounded = fingerprint(load(build.source(tensor), dtype)) if rounds(tensor.dtype, dtype) else exact
                 self.holders[dtype, rounded].append(tensor)
 
     def find(self, path: str) -> Node | None:
-        """What a rule with this `from` would take."""
+        """The node that a rule with this `from` would take."""
         matches = next(self._resolver.matches(Pattern(escape_path(path) or "."), Scope()), [])
         return matches[0].node if len(matches) == 1 else None
 
-    def enclosing(self, layer: Place, levels: int) -> list[Place]:
+    def enclosing(self, layer: SourceScope, levels: int) -> list[SourceScope]:
         """The scopes around a layer, the outermost first."""
         route = self.checkpoint.split(layer.scope)
         scopes = [self.checkpoint.separator.join(route[:-up]) for up in range(min(levels, len(route) - 1), 0, -1)]
-        return [Place(scope, node) for scope in scopes if (node := self.find(scope))]
+        return [SourceScope(scope, node) for scope in scopes if (node := self.find(scope))]
 
 
 def rounds(given: DType, wanted: DType) -> bool:

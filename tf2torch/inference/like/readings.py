@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tf2torch.inference.like.fingerprints import Place
+from tf2torch.inference.like.fingerprints import SourceScope
 from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
@@ -34,7 +34,7 @@ _SIGNS = {"conv_transpose": "transpos|deconv", "depthwise_conv": "depthwise", "g
 
 @dataclass
 class Reading:
-    places: Sequence[Place]  # several are joined
+    places: Sequence[SourceScope]  # several are joined
     recipe: str
     options: dict[str, Any]
     values: dict[str, list[Expr]]  # by torch's names, one for each place
@@ -46,7 +46,7 @@ class Reading:
         return (0, 1) if self.recipe in ("conv", "conv_transpose") else (0,)
 
 
-def read(places: Sequence[Place], recipe: str, options: dict[str, Any]) -> Reading | None:
+def read(places: Sequence[SourceScope], recipe: str, options: dict[str, Any]) -> Reading | None:
     try:
         made = [read_with(recipe, place.node, **options) for place in places]
     except (Misfit, ShapeError):
@@ -65,16 +65,16 @@ class Readings:
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], Reading | None] = {}
 
-    def of_layers(self, places: Sequence[Place], key: str) -> list[Reading]:
+    def of_layers(self, places: Sequence[SourceScope], key: str) -> list[Reading]:
         names = f"{places[0].scope} {key}".lower()
         ordered = sorted(_FEED_FORWARD, key=lambda choice: not re.search(_SIGNS.get(choice[0], "$^"), names))
         return self._read(places, [*_recurrent(key), *ordered])
 
-    def of_scope(self, place: Place, key: str) -> list[Reading]:
+    def of_scope(self, place: SourceScope, key: str) -> list[Reading]:
         """The recipes that take several layers at once: attention, two directions, a stack of cells."""
         return self._read([place], [*_recurrent(key), *_ATTENTION])
 
-    def _read(self, places: Sequence[Place], choices: list[Choice]) -> list[Reading]:
+    def _read(self, places: Sequence[SourceScope], choices: list[Choice]) -> list[Reading]:
         readings = []
         for recipe, options in choices:
             attempt = (*places, recipe, *options.items())
@@ -84,7 +84,7 @@ class Readings:
         return list(filter(None, readings))
 
 
-def joined_by_recipes(layer: Place) -> Iterator[Expr]:
+def joined_by_recipes(layer: SourceScope) -> Iterator[Expr]:
     """TF1's GRU cell has kernels that are both cut and joined, so that no slice of them survives."""
     reading = read([layer], "gru", {"reset_after": False}) if "gates" in layer.node.children else None
     yield from (value for values in (reading.values.values() if reading else ()) for value in values if value.sources())

@@ -1,59 +1,122 @@
-"""Which of the source's tensors each of the port's may come from, by fingerprints alone."""
+"""Candidate retrieval: which of the source's tensors each of the port's may come from, by fingerprints and hints."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from heapq import nsmallest
+from typing import NamedTuple
 
 import numpy as np
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.dtypes import Array, DType
-from tf2torch.inference.like.fingerprints import Port, Source, fingerprint, hashed, is_vector, load, slice_digests
-from tf2torch.inference.like.hints import Hints
+from tf2torch.inference.hints import Hint
+from tf2torch.inference.like.fingerprints import (
+    PortIndex,
+    SourceIndex,
+    fingerprint,
+    hashed,
+    is_vector,
+    load,
+    module_of,
+    slice_digests,
+)
 from tf2torch.inference.like.readings import joined_by_recipes
 from tf2torch.plan import build
 
-Lead = tuple[Tensor, ...]  # several are joined, in this order
+Sources = tuple[Tensor, ...]  # several are joined, in this order
 
-MAX_LEADS = 8
+MAX_CANDIDATES = 8
 _WINDOW = 4  # a vector's slices are single values, which recur by chance, so they are taken a few at a time
 _COMMON = 64  # a slice that so many tensors hold says nothing
+_MAX_MODULES_OF_A_LAYER = 4  # attention's projections
 
 
-def find_leads(source: Source, port: Port, hints: Hints) -> dict[str, list[Lead]]:
-    telling = [key for key in port.tensors if key in port.telling]
-    leads: dict[str, list[Lead]] = {
-        key: [(t,) for t in likeliest(same_values(source, port, key), key, source, port, hints)] for key in telling
-    }
-    for dtype in port.dtypes(key for key in telling if not leads[key]):
-        lacking = [key for key in telling if not leads[key] and port.tensors[key].dtype == dtype]
-        sizes, joined = {port.tensors[key].size for key in lacking}, defaultdict(list)
-        for value in (value for layer in source.layers for value in joined_by_recipes(layer)):
-            if int(np.prod(value.shape)) in sizes:
-                joined[fingerprint(load(value, dtype))].append(tuple(value.sources()))
-        index = _SliceIndex([tensor for tensor in source.layer_of if tensor in source.telling], dtype)
-        for key in lacking:
-            found = [*joined[port.fingerprints[key]], *index.leads(port.load(key))]
-            leads[key] = [lead for lead in dict.fromkeys(found) if hints.allow(lead, key)][:MAX_LEADS]
-    return leads
+class Constraint(NamedTuple):
+    hint: Hint
+    tensors: frozenset[Tensor]
+    keys: frozenset[str]
+    is_pair: bool  # it names one tensor or layer on each side, and not a subtree
 
 
-def same_values(source: Source, port: Port, key: str) -> list[Tensor]:
-    return source.holders.get((port.tensors[key].dtype, port.fingerprints[key]), [])
+class Retrieval:
+    """The candidates for each key of the port, within what the hints allow. Nothing changes once it is built."""
 
+    def __init__(self, source: SourceIndex, port: PortIndex, hints: Sequence[Hint]) -> None:
+        self.source, self.port = source, port
+        self.constraints = [self._constraint(hint) for hint in hints]
+        self._narrowest: dict[Tensor, list[Constraint]] = {}
+        self._paired: dict[str, set[Tensor]] = {}
+        for constraint in sorted(self.constraints, key=lambda constraint: len(constraint.tensors)):
+            for tensor in constraint.tensors:
+                narrowest = self._narrowest.setdefault(tensor, [])
+                if not narrowest or narrowest[0].tensors == constraint.tensors:
+                    narrowest.append(constraint)
+            if constraint.is_pair:
+                for key in constraint.keys:
+                    self._paired.setdefault(key, set()).update(constraint.tensors)
+        self.candidates = self._find_candidates()
 
-def likeliest(tensors: Iterable[Tensor], key: str, source: Source, port: Port, hints: Hints) -> list[Tensor]:
-    """Names and order rank the candidates. They never decide."""
-    words, place = _words(key), port.rank[key] / len(port.rank)
+    def same_values(self, key: str) -> list[Tensor]:
+        """The source's tensors that hold this key's values, in any layout."""
+        return self.source.holders.get((self.port.tensors[key].dtype, self.port.fingerprints[key]), [])
 
-    def distance(tensor: Tensor) -> tuple[bool, int, float]:
-        shared = len(words & _words(source.spellings[tensor]))
-        return not hints.favour([tensor], key), -shared, abs(source.rank[tensor] / len(source.rank) - place)
+    def likeliest(self, tensors: Iterable[Tensor], key: str) -> list[Tensor]:
+        """Names and order rank the candidates. They never decide."""
+        source, words, place = self.source, _words(key), self.port.rank[key] / len(self.port.rank)
 
-    return nsmallest(MAX_LEADS, (tensor for tensor in tensors if hints.allow([tensor], key)), key=distance)
+        def distance(tensor: Tensor) -> tuple[bool, int, float]:
+            shared = len(words & _words(source.spellings[tensor]))
+            return not self.is_hinted([tensor], key), -shared, abs(source.rank[tensor] / len(source.rank) - place)
+
+        return nsmallest(MAX_CANDIDATES, (tensor for tensor in tensors if self.is_allowed([tensor], key)), key=distance)
+
+    def is_hinted(self, tensors: Collection[Tensor], key: str) -> bool:
+        return any(key in constraint.keys for tensor in tensors for constraint in self._narrowest.get(tensor, ()))
+
+    def is_allowed(self, tensors: Collection[Tensor], key: str) -> bool:
+        """A hinted subtree stays within its counterpart. A hinted layer may also be tied to keys elsewhere."""
+        if tensors and key in self._paired and self._paired[key].isdisjoint(tensors):
+            return False
+        held = (self._narrowest[tensor] for tensor in tensors if tensor in self._narrowest)
+        return all(any(each.is_pair or key in each.keys for each in constraints) for constraints in held)
+
+    def paired_by_hint(self, key: str) -> set[Tensor]:
+        return self._paired.get(key, set())
+
+    def is_trusted(self, tensors: Collection[Tensor], key: str) -> bool:
+        """Whether a hint pairs these tensors with the key, so that the values need not confirm it."""
+        return bool(tensors) and self.paired_by_hint(key).issuperset(tensors)
+
+    def _constraint(self, hint: Hint) -> Constraint:
+        source = self.source
+        weights = [(layer.scope, tensor) for tensor, layer in source.layer_of.items()]
+        weights += [(source.spellings[tensor], tensor) for tensor in source.layer_of]
+        tensors, keys = hint.resolve(source.checkpoint, weights, self.port.fingerprints, "port")
+        layers, modules = {source.layer_of[tensor] for tensor in tensors}, {module_of(key) for key in keys}
+        is_pair = len(layers) == 1 and len(modules) <= min(len(tensors), _MAX_MODULES_OF_A_LAYER)
+        return Constraint(hint, tensors, keys, is_pair)
+
+    def _find_candidates(self) -> dict[str, list[Sources]]:
+        """Only distinctive keys get candidates: tensors with the same values, or else with slices in common."""
+        source, port = self.source, self.port
+        keys = [key for key in port.tensors if key in port.distinctive]
+        found: dict[str, list[Sources]] = {
+            key: [(t,) for t in self.likeliest(self.same_values(key), key)] for key in keys
+        }
+        for dtype in port.dtypes(key for key in keys if not found[key]):
+            lacking = [key for key in keys if not found[key] and port.tensors[key].dtype == dtype]
+            sizes, joined = {port.tensors[key].size for key in lacking}, defaultdict(list)
+            for value in (value for layer in source.layers for value in joined_by_recipes(layer)):
+                if int(np.prod(value.shape)) in sizes:
+                    joined[fingerprint(load(value, dtype))].append(tuple(value.sources()))
+            index = _SliceIndex([tensor for tensor in source.layer_of if tensor in source.distinctive], dtype)
+            for key in lacking:
+                similar = dict.fromkeys([*joined[port.fingerprints[key]], *index.search(port.load(key))])
+                found[key] = [sources for sources in similar if self.is_allowed(sources, key)][:MAX_CANDIDATES]
+        return found
 
 
 def _words(name: str) -> set[str]:
@@ -88,7 +151,7 @@ class _SliceIndex:
         self._digests = every[order]
         self._owners = np.repeat(np.arange(len(self._cuts)), [count for _, count in self._cuts])[order]
 
-    def leads(self, values: Array) -> Iterator[Lead]:
+    def search(self, values: Array) -> Iterator[Sources]:
         for slicing in _slicings(values):
             low, high = (np.searchsorted(self._digests, slicing, side) for side in ("left", "right"))
             positions: dict[int, list[int]] = defaultdict(list)

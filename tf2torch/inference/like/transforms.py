@@ -25,7 +25,7 @@ _PROBES = 48
 
 
 def rearrangements(given: Array, wanted: Array) -> list[Ops]:
-    """The simplest first. More than one means that the values are symmetric, and cannot tell which was meant."""
+    """List the simplest first. There are several if the values are symmetric, and so cannot show the layout."""
     if given.size != wanted.size:
         return []
     for search in (_of_whole_axes, _of_parts_of_axes):
@@ -154,23 +154,27 @@ def _rearrange(digits: Digits, given: Shape, wanted: Shape) -> Ops | None:
     return [{"rearrange": {"pattern": pattern, "sizes": sizes} if sizes else pattern}]
 
 
-_MAX_WAYS = 3
+_MAX_ALTERNATIVES = 3
 
 
 def explain(parts: Sequence[Array], wanted: Array, coarse: bool = False) -> list[Ops]:
-    """Each way that the values allow. `coarse` values are so few that single ones recur by chance."""
+    """Find each list of ops that gives `wanted`. `coarse` values are so few that single ones recur by chance."""
     if not wanted.size or not all(part.size for part in parts):
         return []
     joins = list(_joins(parts))
     for join in joins:
-        if ways := rearrangements(apply(join, parts), wanted):
-            return [join + way for way in ways]
+        if alternatives := rearrangements(apply(join, parts), wanted):
+            return [join + alternative for alternative in alternatives]
     for join in joins:
         joined = apply(join, parts)
         for choices in _selections(joined, wanted, coarse):
-            ways = [join + ops + way for ops in choices for way in rearrangements(apply(ops, [joined]), wanted)]
-            if ways:
-                return ways[:_MAX_WAYS]
+            alternatives = [
+                join + ops + alternative
+                for ops in choices
+                for alternative in rearrangements(apply(ops, [joined]), wanted)
+            ]
+            if alternatives:
+                return alternatives[:_MAX_ALTERNATIVES]
     return []
 
 
@@ -187,12 +191,14 @@ def follow(ops: Ops, leaders: Sequence[Array], axis: int, parts: Sequence[Array]
         line = moved.max(tuple(other for other in range(moved.ndim) if other != at), keepdims=True)
         if ((moved == line) | (moved == 0)).all():
             line = line.reshape(wanted.shape)
-            for way in explain([own.reshape(part.shape) for own, part in zip(labels, parts, strict=True)], line)[:1]:
+            for alternative in explain(
+                [own.reshape(part.shape) for own, part in zip(labels, parts, strict=True)], line
+            )[:1]:
                 padding = wanted[line == 0]
                 if not np.isfinite(padding).all():
                     return None
-                way = _padded_with(way, float(padding[0])) if padding.size else way
-                return way if np.array_equal(apply(way, parts), wanted) else None
+                alternative = _padded_with(alternative, float(padding[0])) if padding.size else alternative
+                return alternative if np.array_equal(apply(alternative, parts), wanted) else None
     return None
 
 
@@ -237,7 +243,7 @@ def _selections(given: Array, wanted: Array, coarse: bool) -> Iterator[list[Ops]
 
 
 def _paddings(slices: Array, first: int, last: int, length: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """The part that is not padding. Slices like the padding may end the source too, so its length comes first."""
+    """Find the span that is not padding. The source may end in such slices too, so its own length is tried first."""
     total = len(slices)
     spans = [(0, length), (total - length, total)] if length < total else []
     for start, stop in dict.fromkeys([*spans, (first, last)]):
@@ -254,7 +260,7 @@ def _picks(held: Array, asked: Array, contiguous_only: bool) -> list[list[int]]:
     starts = np.flatnonzero(held[: max(len(held) - len(asked) + 1, 0)] == asked[0])
     runs = [int(start) for start in starts if np.array_equal(held[start : start + len(asked)], asked)]
     if runs or contiguous_only or not np.isin(asked, held).all():
-        return [list(range(start, start + len(asked))) for start in runs[:_MAX_WAYS]]
+        return [list(range(start, start + len(asked))) for start in runs[:_MAX_ALTERNATIVES]]
     order = np.argsort(held, kind="stable")
     lowest = order[np.searchsorted(held[order], asked, "left")].tolist()
     highest = order[np.searchsorted(held[order], asked, "right") - 1].tolist()

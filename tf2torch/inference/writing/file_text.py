@@ -33,7 +33,7 @@ def pairs(mapping: Mapping[Any, Any]) -> list[str]:
 
 
 def filled(start: str, items: list[str], end: str, indent: str, width: int = WIDTH) -> list[str]:
-    """Items with commas between them, on as few lines as fit."""
+    """Join the items with commas, on as few lines as fit."""
     lines = [start]
     for at, item in enumerate(items):
         text = item + ("," if at + 1 < len(items) else end)
@@ -60,7 +60,7 @@ def rule_lines(rule: FlatRule, indent: str) -> list[str]:
 
 
 def commented_rule(rule: FlatRule, indent: str) -> list[str]:
-    """In braces even when it takes several lines, so that uncommenting only some of them is an error."""
+    """Keep the braces even over several lines, so that uncommenting only some of them is an error."""
     return [f"{indent}# {line}" for line in filled("- {", pairs(rule), "}", "   ", WIDTH - len(indent) - 2)]
 
 

@@ -1,4 +1,4 @@
-"""A few patterns that match these weights and no others."""
+"""Cover a list of weights with a few patterns that match no others."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.inference.writing.series import grouped
+from tf2torch.inference.writing.captures import grouped
 from tf2torch.mapping.patterns import Pattern, escape_path
 from tf2torch.mapping.resolver import Resolver
 
@@ -19,7 +19,7 @@ def globs_for(paths: Sequence[str], checkpoint: Checkpoint) -> list[str]:
 
     @cache
     def weights(pattern: str) -> frozenset[Tensor]:
-        """Empty if the pattern takes too much."""
+        """The weights that the pattern matches, or none if it also matches an unwanted one."""
         found = frozenset(tensor for tensor in resolver.tensors(Pattern(pattern)) if tensor.role == "weight")
         return found if found <= wanted else frozenset()
 

@@ -1,6 +1,7 @@
 """Tell weights from training state by where they sit in the object graph."""
 
 from tf2torch.checkpoint import Node, Tensor
+from tf2torch.checkpoint.keras_names import WEIGHTED_LAYER
 from tf2torch.readers.bundle.object_graph import ObjectGraph
 from tf2torch.readers.name_roles import mark_slot, review_scalars, role_of_lone_tensor, role_of_model_variable
 
@@ -61,7 +62,7 @@ def _keras_layers(graph: ObjectGraph) -> list[Node]:
     """Those inside a model. The model itself often holds the state of a training loop."""
     layers = []
     for node in graph.nodes:
-        layers += [child for name, child in node.children.items() if name.startswith("layer_with_weights-")]
+        layers += [child for name, child in node.children.items() if name.startswith(WEIGHTED_LAYER)]
         layers += _items(node, "_operations") + _items(node, "_layers")
     return layers
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Tensor
+from tf2torch.checkpoint.keras_names import COUNTER
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable
 from tf2torch.readers.keras.config import LayerConfig
@@ -14,7 +15,6 @@ from tf2torch.readers.keras.hdf5 import Contents
 from tf2torch.readers.keras.weight_names import fits_config, is_known_class
 
 VARIABLE = re.compile(r"(.*[/\\])?vars/[^/]+", re.DOTALL)
-COUNTER = re.compile(r"_[0-9]{1,9}$")
 # Where TensorFlow 2.12 to 2.14 keep a model's layers. It lists each layer that has weights twice.
 DEPENDENCIES = "_layer_checkpoint_dependencies"
 _COUNTS_REVISITS = re.compile(r"3\.|2\.1[23]\.")

@@ -13,12 +13,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Role, Tensor
+from tf2torch.checkpoint.keras_names import COUNTER
 from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import natural_key, some
 from tf2torch.readers.keras.config import LayerConfig, as_dict, parse_config
 from tf2torch.readers.keras.groups import (
-    COUNTER,
     DEPENDENCIES,
     VARIABLE,
     Group,
