@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.text import count, some
+from tf2torch.frontends.torch.recorder import data_ops
 from tf2torch.frontends.trace import Trace
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Pairing
 from tf2torch.inference.by_name import Naming, given_name, pair_by_name
@@ -20,13 +22,12 @@ from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.layout_context import LayoutContext, RecordedLayoutContext
 from tf2torch.inference.proposal import FlatRule, Proposal
 from tf2torch.inference.proposing import ProposalBuilder, map_statistics
-from tf2torch.inference.runs import tensorflow_run, torch_run
 from tf2torch.inference.source_layers import find_source_layers
 from tf2torch.inference.target_layers import find_target_layers
 from tf2torch.inference.tie_breaking import TieBreaker
-from tf2torch.inference.wiring import Run, cut_fused, wire, with_biases_joined
-from tf2torch.replay.flow import Flow
-from tf2torch.verification.comparison import running
+from tf2torch.inference.wiring import cut_fused, wire, with_biases_joined
+from tf2torch.replay.feeding import record_model
+from tf2torch.replay.subject import running
 
 _UNVERIFIED = (
     "UNVERIFIED: paired by shapes, names and numbering, since no model was run. Layers of one shape could be swapped "
@@ -46,8 +47,10 @@ _REASONS = {  # by whether the best order is exact, and whether it goes against 
 class _Sides:
     origins: list[SourceLayer]
     destinations: list[TargetLayer]
-    source_run: Run = field(default_factory=Run)
-    torch_run: Run = field(default_factory=Run)
+    source_ops: Sequence[DataOp] = ()  # both data paths are empty if no model was run
+    torch_ops: Sequence[DataOp] = ()
+    source_outputs: dict[str, str] = field(default_factory=dict)
+    torch_outputs: dict[str, str] = field(default_factory=dict)
     buffers: list[TargetLayer] = field(default_factory=list)  # of the torch model's own making
     preprocessing: list[SourceLayer] = field(default_factory=list)
     statistics: dict[SourceLayer, list[TargetLayer]] = field(default_factory=dict)  # buffers that may hold those
@@ -56,7 +59,8 @@ class _Sides:
         self.rewire()
 
     def rewire(self) -> None:
-        self.sources, self.targets = wire(self.origins, self.source_run), wire(self.destinations, self.torch_run)
+        self.sources = wire(self.origins, self.source_ops, self.source_outputs)
+        self.targets = wire(self.destinations, self.torch_ops, self.torch_outputs)
 
     def set_apart(self) -> None:
         ours, theirs = {part.label for part in self.targets}, {part.label for part in self.sources}
@@ -113,17 +117,20 @@ def propose_by_name(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hi
 def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], trace: Trace) -> Proposal:
     """`model` is ours to change."""
     with running(model, checkpoint, trace) as subject:
-        flow: Flow = subject.flow
+        flow = subject.flow
         sides = _read_sides(checkpoint, model, hints, RecordedLayoutContext(flow))
-        sides.source_run = tensorflow_run(flow)
+        sides.source_ops = [replace(op, weights=sorted(flow.weights[op])) for op in trace.ops]
+        sides.source_outputs = trace.graph.outputs
         sides.rewire()
         sides.set_apart()
         ignored = [tensor for origin in sides.preprocessing for tensor in origin.tensors.values()]
-        sides.torch_run = torch_run(subject, ignored)
+        torch_graph = record_model(subject, ignored)
+        sides.torch_ops, sides.torch_outputs = data_ops(torch_graph), torch_graph.outputs
         sides.regroup(lambda part: frozenset(part.before) if part.position >= 0 else part.layer.route[:-1])
         assembler = Assembler(checkpoint, RecordedLayoutContext(flow, sides.origins))
         graphs = Graphs(sides.targets, sides.sources)
         tie_breaker = TieBreaker(graphs, assembler, Evaluator(subject, checkpoint, ignored))
+        tie_breaker.run()
 
     builder = ProposalBuilder(assembler, model, "Paired by the dataflow of both models.")
     pairing = graphs.pair(tie_breaker.state.orders)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, islice, permutations, product
 
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Group, Pairing
 from tf2torch.inference.by_name import given_name
-from tf2torch.inference.evaluation import WORST, Errors, Evaluator
+from tf2torch.inference.evaluation import WORST, Errors, Evaluator, ProbePoint
 from tf2torch.inference.layers import Link, Part, TargetLayer, buckets, links_of
 
 _TRIED_IN_TURN = 48  # a larger set of options is searched by swaps
@@ -43,7 +43,7 @@ class Choice:
     is_exact: bool = False
     goes_against_names: bool = False
     branches: set[Part] = field(default_factory=set)  # of the source: what changes along with the choice
-    judges: set[Hashable] = field(default_factory=set)
+    judges: set[ProbePoint] = field(default_factory=set)
 
     @property
     def sources(self) -> list[Part]:
@@ -86,9 +86,9 @@ class Choice:
 
 
 class _Tried:
-    def __init__(self, judges: set[Hashable], noise: float) -> None:
+    def __init__(self, judges: set[ProbePoint], noise: float) -> None:
         self._judges, self._noise = judges, noise
-        self._errors: dict[Option, dict[Hashable, float]] = {}
+        self._errors: dict[Option, dict[ProbePoint, float]] = {}
         self._most = 0
 
     def add(self, option: Option, errors: Errors) -> None:
@@ -126,7 +126,10 @@ class TieBreaker:
     def __init__(self, graphs: Graphs, assembler: Assembler, evaluator: Evaluator) -> None:
         self._graphs, self._assembler, self._evaluator = graphs, assembler, evaluator
         self.state, self.choices, self.by_name = State(), list[Choice](), list[Part]()
-        while wave := self._next_wave(graphs.pair(self.state.orders)):
+
+    def run(self) -> None:
+        """Search, and leave the result in `state`, `choices` and `by_name`."""
+        while wave := self._next_wave(self._graphs.pair(self.state.orders)):
             self._settle(wave)
             self.choices += wave
 
@@ -182,7 +185,7 @@ class TieBreaker:
         for choice in (choice for choice in wave if choice.group):
             self._consult_names(choice, partners)
 
-    def _judges(self, choice: Choice, measured: Errors) -> Iterator[Hashable]:
+    def _judges(self, choice: Choice, measured: Errors) -> Iterator[ProbePoint]:
         """Its own layers, and the first ones after them that can be compared with TensorFlow."""
         reached = list(choice.branches)
         seen = set(reached)
@@ -261,7 +264,7 @@ def _branches(members: Sequence[Part]) -> set[Part]:
 
 
 def _independent(choices: Iterable[Choice]) -> list[list[Choice]]:
-    batches: list[tuple[list[Choice], set[Hashable]]] = []
+    batches: list[tuple[list[Choice], set[ProbePoint]]] = []
     for choice in choices:
         judged = {judge[1] if isinstance(judge, tuple) else judge for judge in choice.judges}
         batch = next((batch for batch in batches if batch[1].isdisjoint(judged)), None)

@@ -10,28 +10,12 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TypeVar
 
+from tf2torch.graph.dataflow import DataOp
+from tf2torch.graph.op_table import MULTIPLIES
 from tf2torch.inference.layers import Layer, Part, SourceLayer, TargetLayer, parts_of
-
-
-@dataclass
-class Event:
-    """An op that touched the data."""
-
-    inputs: Sequence[Hashable]
-    outputs: Sequence[Hashable]
-    weights: Sequence[str] = ()
-    multiplies: bool = True  # a table that is only added, joined or looked up has nothing before it
-    part: int | None = None  # of a fused layer, if the op uses just one
-
-
-@dataclass
-class Run:
-    events: list[Event] = field(default_factory=list)
-    outputs: Mapping[str, Hashable] = field(default_factory=dict)
 
 
 class _Uses:
@@ -44,7 +28,9 @@ class _Uses:
 
     def latest(self, uses: Iterable[int]) -> set[int]:
         uses, earlier = set(uses), 0
-        for use in uses if len(uses) > 1 else ():
+        if len(uses) < 2:
+            return uses
+        for use in uses:
             earlier |= self._earlier[use]
         return {use for use in uses if not earlier >> use & 1}
 
@@ -59,29 +45,30 @@ class _Uses:
         return len(self.parts) - 1
 
 
-def wire(layers: Iterable[Layer], run: Run) -> list[Part]:
-    """The parts that ran, in execution order, and then the others."""
+def wire(layers: Iterable[Layer], ops: Iterable[DataOp], outputs: Mapping[str, str]) -> list[Part]:
+    """The parts that ran, in execution order, and then the others. `ops` is the data path of either framework."""
     parts, holders = parts_of(layers), dict[str, list[Part]]()
     for part in parts:
         for member in part.layer.members:
             holders.setdefault(member, []).append(part)
-    uses, shaped_by = _Uses(), dict[Hashable, set[int]]()
-    for event in run.events:
-        current = uses.latest(use for value in event.inputs for use in shaped_by.get(value, ()))
-        used = list(dict.fromkeys(part for name in event.weights for part in holders.get(name, ())))
-        used = [part for part in used if event.part in (None, part.index)]
-        tables = [part for part in used if not event.multiplies and len(part.layer.members) == 1]
-        if event.multiplies and any(len(part.layer.shape) > 1 for part in used):  # a bias that is kept apart
+    uses, shaped_by = _Uses(), dict[str, set[int]]()
+    for op in ops:
+        multiplies = op.kind in MULTIPLIES  # a table that is only added, joined or looked up has nothing before it
+        current = uses.latest(use for value in op.inputs for use in shaped_by.get(value, ()))
+        used = list(dict.fromkeys(part for name in op.weights for part in holders.get(name, ())))
+        used = [part for part in used if op.settings.get("part") in (None, part.index)]
+        tables = [part for part in used if not multiplies and len(part.layer.members) == 1]
+        if multiplies and any(len(part.layer.shape) > 1 for part in used):  # a bias that is kept apart
             tables = [part for part in used if part.layer.is_vector and len(part.layer.shape) == 1]
         for stage in _stages([part for part in used if part not in tables]):
             current = {uses.add(part, current) for part in stage}
         for part in tables:
             part.added_to |= {uses.parts[use] for use in current}
-        shaped_by |= dict.fromkeys(event.outputs, current | {uses.add(part, ()) for part in tables})
-    for name, value in run.outputs.items():
+        shaped_by |= dict.fromkeys(op.outputs, current | {uses.add(part, ()) for part in tables})
+    for name, value in outputs.items():
         for use in shaped_by.get(value, ()):
             uses.parts[use].outputs.add(name)
-    ordered = _connect(list(dict.fromkeys(uses.parts)), uses.edges)
+    ordered = _sort_and_reduce(list(dict.fromkeys(uses.parts)), uses.edges)
     return ordered + [part for part in parts if part.position < 0]
 
 
@@ -93,7 +80,8 @@ def _stages(parts: list[Part]) -> list[list[Part]]:
     return [list(stage) for _, stage in groupby(in_turn, key=lambda part: part.layer.stage)]
 
 
-def _connect(parts: list[Part], edges: Iterable[tuple[Part, Part]]) -> list[Part]:
+def _sort_and_reduce(parts: list[Part], edges: Iterable[tuple[Part, Part]]) -> list[Part]:
+    """Sort the parts topologically, and link them by the transitive reduction of the edges."""
     for first, second in edges:
         if not _reaches(second, first):  # a shared layer would otherwise come after itself
             first.after.append(second)
@@ -136,7 +124,7 @@ _KERNEL_WORD = re.compile(r"(?<![a-z])(w|weight|weights|kernel|filter|f)(?![a-z]
 
 
 def with_biases_joined(layers: list[AnyLayer], parts: Sequence[Part]) -> list[AnyLayer]:
-    """By what a vector is added to; where it never ran, by names such as `w_fc` and `b_fc`."""
+    """Join each lone bias to the layer that it is added to. If it never ran, go by names such as `w_fc` and `b_fc`."""
     kernels = {_KERNEL_WORD.sub("*", layer.name): layer for layer in layers if _KERNEL_WORD.search(layer.route[-1])}
     joined = set()
     for part in parts:

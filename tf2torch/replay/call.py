@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 
-from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
@@ -20,8 +20,10 @@ from tf2torch.replay.measure import (
     tensors_in,
     usual_arrangement,
 )
+from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import CONVOLUTIONS, NORMS, MappedModule, Use, results_of
 
+_INPUTS_TRIED = 12
 _CROP = 4  # positions beyond the kernel's reach that are enough to measure rounding
 _FEW = 256  # with fewer values than this, one measurement of the floor can be low by luck
 
@@ -36,13 +38,21 @@ class Match:
 
 class Call:
     def __init__(
-        self, unit: MappedModule, flow: Flow, args: tuple[Any, ...], kwargs: dict[str, Any], epsilon: float
+        self, subject: Subject, unit: MappedModule, args: tuple[Any, ...], kwargs: dict[str, Any], claimed: set[Use]
     ) -> None:
-        self.unit, self.flow, self.epsilon = unit, flow, epsilon
+        """`claimed` holds the uses that earlier calls of this run were matched with."""
+        self.subject, self.unit, self.flow, self._claimed = subject, unit, subject.flow, claimed
+        self.uses = sorted(unit.uses, key=claimed.__contains__)  # the unclaimed ones first
         self._args, self._kwargs = args, kwargs
         self.input: Tensor = next(tensor for _, tensor in tensors_in([args, kwargs]))
         self.raised: Exception | None = None
         self.output = self.run(self.input)
+
+    def claim(self, use: Use) -> None:
+        self._claimed.add(use)
+
+    def possible_inputs(self, use: Use) -> list[Tensor]:
+        return list(islice(self.unit.possible_inputs(use, self.flow, self.input), _INPUTS_TRIED))
 
     def run(self, value: Tensor, module: Callable[..., Any] | None = None) -> Any:
         """The output with `value` in place of the input, or None if that cannot be run."""
@@ -66,7 +76,9 @@ class Call:
     @cached_property
     def floor(self) -> float:
         """What rounding does to this layer: itself against float64, on an input that is rounded differently."""
-        value, module = self.input, self.unit.module
+        if self.subject.fixed_floor is not None:
+            return self.subject.fixed_floor
+        value, module, epsilon = self.input, self.unit.module, self.subject.epsilon
         if isinstance(module, CONVOLUTIONS):
             reach = [(k - 1) * d + _CROP for k, d in zip(module.kernel_size, module.dilation, strict=True)]
             value = value[(*[slice(None)] * (value.ndim - len(reach)), *map(slice, reach))]
@@ -76,14 +88,14 @@ class Call:
             value = value.flatten(0, -2)[: _CROP**3]
         narrow = self.output if value is self.input else self.run(value)
         if narrow is None or not value.is_floating_point():
-            return self.epsilon
+            return epsilon
         wide = self.unit.variant(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
-        errors, results = [self.epsilon], results_of(module, narrow)
+        errors, results = [epsilon], results_of(module, narrow)
         for seed in range(1 if results and min(result.numel() for result in results) >= _FEW else 4):
-            if (exact := self.run(perturb(value.double(), self.epsilon, seed), wide)) is not None:
+            if (exact := self.run(perturb(value.double(), epsilon, seed), wide)) is not None:
                 errors += map(relative_error, results, results_of(module, exact))
         # A layer that is random, or that gives NaN, has no floor to hide behind.
-        return max(error for error in errors if error <= 1000 * self.epsilon)
+        return max(error for error in errors if error <= 1000 * epsilon)
 
     @property
     def tolerance(self) -> float:
@@ -109,8 +121,10 @@ class Call:
         return Match(math.inf, expected, results[0] if results else None)
 
     def _options(self, results: list[Tensor], use: Use) -> Iterator[Match]:
-        for value in self.unit.expected_values(use, self.flow) if results else ():
-            for result in results if value.is_floating_point() or value.is_complex() else ():
+        for value in self.unit.expected_values(use, self.flow):
+            if not (value.is_floating_point() or value.is_complex()):
+                continue
+            for result in results:
                 for expected in arrangements(value, result.shape, self.unit.channels_first):
                     expected = expected.contiguous()
                     yield Match(relative_error(result, expected), expected, result, result is results[0])

@@ -19,7 +19,7 @@ _SOURCE_STEP = 1 << 48  # an element's origin is its source's number times this,
 
 
 @dataclass(frozen=True)
-class Part:
+class ChannelGroup:
     """Torch channels that come from one TensorFlow layer."""
 
     paths: frozenset[str]
@@ -27,7 +27,7 @@ class Part:
     channels: list[int]
 
 
-def output_parts(values: Sequence[Expr], axis: int, transposed: bool) -> list[Part] | None:
+def output_parts(values: Sequence[Expr], axis: int, transposed: bool) -> list[ChannelGroup] | None:
     """None if the channels are simply TensorFlow's. `values` starts with the layer's main tensor."""
     main = values[0]
     if axis >= main.ndim or not (_picks(main) or _permutes_outputs(main, axis)):
@@ -47,7 +47,7 @@ def output_parts(values: Sequence[Expr], axis: int, transposed: bool) -> list[Pa
         if channels is None:
             return None
         paths = everywhere | {sources[number].path for number in numbers if number >= 0}
-        parts.append(Part(frozenset(paths), positions, channels))
+        parts.append(ChannelGroup(frozenset(paths), positions, channels))
     return parts or None
 
 

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice, permutations, product
+from typing import TypeVar
 
 from torch import Tensor
 
 from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.common.errors import Tf2TorchError
+from tf2torch.frontends.torch.recorder import Recorder
+from tf2torch.graph import Graph
 from tf2torch.graph.dataflow import SMALL_CONSTANT
-from tf2torch.replay.patched_run import Feed, PatchedRun, Subject
-from tf2torch.replay.units import pick
+from tf2torch.replay.call import Call
+from tf2torch.replay.measure import tensors_in
+from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, Patcher, StopRun, run_patched
+from tf2torch.replay.subject import Subject
+from tf2torch.replay.units import MappedModule, pick
 
-MAX_FEEDS = 48
+_MAX_FEEDS = 48
 _TIME_FIRST = (
     "The torch model agrees only when fed (time, batch, …), unlike TensorFlow. If it should take the batch first, "
     "set batch_first=True."
@@ -27,22 +33,64 @@ _SYNONYMS = {
 }
 
 
-def first_run(subject: Subject, ignored: Collection[Stored], start: type[PatchedRun] = PatchedRun) -> PatchedRun:
-    """A wrong feed fails at the first layer, so trying them all is cheap, and the right one runs only once."""
-    best: PatchedRun | None = None
-    for feed in islice(feeds(subject, ignored), MAX_FEEDS):
-        run = start(subject, feed, stop_at_fault=True)
-        if run.is_complete and run.with_status("ok"):
-            return run
-        if best is None or _score(run) > _score(best):
-            best = run
+_P = TypeVar("_P", bound=Patcher)
+
+
+def first_run(subject: Subject, ignored: Collection[Stored], new_patcher: Callable[[], _P]) -> tuple[PatchedRun, _P]:
+    """A run on the feed that gets furthest, and the patcher that it had.
+
+    A wrong feed fails at the first layer, so trying them all is cheap, and the right one runs only once.
+    """
+    best: tuple[tuple[int, bool, int], PatchedRun] | None = None
+    for feed in islice(_feeds(subject, ignored), _MAX_FEEDS):
+        attempt = _UntilFault(patcher := new_patcher())
+        run = run_patched(subject, feed, attempt)
+        if run.is_complete and attempt.passed:
+            return run, patcher
+        score = len(attempt.passed), run.failure is None, attempt.progress + bool(run.called)
+        if best is None or score > best[0]:
+            best = score, run
     assert best is not None
-    if best.failure and not best.findings:
-        raise no_feed_error(subject, best.failure)
-    return start(subject, best.feed)
+    run, patcher = best[1], new_patcher()
+    if run.failure and not run.called:
+        raise _no_feed_error(subject, run.failure)
+    return run_patched(subject, run.feed, patcher), patcher
 
 
-def no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
+class _UntilFault:
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self.passed: set[MappedModule] = set()
+        self.progress = 0  # of the last call: 2 if it ran, and 1 more if its input was TensorFlow's
+
+    def __call__(self, call: Call) -> Patch:
+        patch = self._patcher(call)
+        self.progress = (0 if call.output is None else 2) + patch.only_input_agrees
+        if patch.agrees:
+            self.passed.add(call.unit)
+        elif patch.agrees is False:
+            self.passed.discard(call.unit)
+            if patch.output is not None:
+                raise StopRun
+        return patch
+
+
+def record_model(subject: Subject, ignored: Collection[Stored]) -> Graph:
+    """The torch model's op graph. Any feed that runs will do, since they all give the same graph."""
+    failures = []
+    for feed in islice(_feeds(subject, ignored), _MAX_FEEDS):
+        recorder = Recorder(subject.model)
+        try:
+            output = feed.call(subject.model, recorder)
+        except Exception as error:
+            failures.append((len(recorder.graph.nodes), error))
+            continue
+        recorder.graph.outputs = {name: recorder.name_of(tensor) for name, tensor in tensors_in(output)}
+        return recorder.graph
+    raise _no_feed_error(subject, max(failures, key=lambda failure: failure[0])[1])
+
+
+def _no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
     shapes = ", ".join(str(subject.flow.shapes[name]) for name in subject.flow.trace.graph.inputs.values())
     return Tf2TorchError(
         f"The torch model does not run on TensorFlow's inputs, of shapes {shapes}, in any layout or order: "
@@ -50,11 +98,7 @@ def no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
     )
 
 
-def _score(run: PatchedRun) -> tuple[int, bool, int]:
-    return len(run.with_status("ok")), run.failure is None, run.fit + bool(run.findings)
-
-
-def feeds(subject: Subject, ignored: Collection[Stored]) -> Iterator[Feed]:
+def _feeds(subject: Subject, ignored: Collection[Stored]) -> Iterator[Feed]:
     flow, names = subject.flow, list(subject.flow.trace.graph.inputs)
     forms = [list(_forms(subject, value, ignored)) for value in flow.trace.graph.inputs.values()]
     parameters = inspect.signature(subject.model.forward).parameters
@@ -84,9 +128,8 @@ def _forms(subject: Subject, name: str, ignored: Collection[Stored]) -> Iterator
     first = [unit for unit in subject.units if any(use.spans[0].ops[0] in takers for use in unit.uses)]
     forms = [(flow.value(name), "")]
     # A mapping that ignores the weights of in-model preprocessing says that the torch model starts after it.
-    baked = [
-        tensor.read().reshape(-1).tolist() for tensor in ignored if 1 < tensor.size <= SMALL_CONSTANT
-    ]  # as tf-keras does
+    # tf-keras bakes those weights into the graph as constants.
+    baked = [tensor.read().reshape(-1).tolist() for tensor in ignored if 1 < tensor.size <= SMALL_CONSTANT]
     ops = (flow.producer[value] for value in reached if value in flow.producer)
     uses = [op.outputs[0] for op in ops if op.weights or any(constant in baked for constant in op.constants)]
     later = set(flow.downstream(uses, through={tensor.path for tensor in ignored}))

@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, Ops
 from tf2torch.plan import Target
-from tf2torch.replay.channels import Part, input_channels, output_parts
+from tf2torch.replay.channels import ChannelGroup, input_channels, output_parts
 from tf2torch.replay.flow import Flow, Span
 from tf2torch.replay.measure import arrangements, tensors_in
-from tf2torch.verification.report import Finding
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_LOOKS_UP = Ops(LOOKS_UP_ROWS, CONTRACTS)  # a product with one-hot rows is a lookup too
 _WHOLE = (nn.MultiheadAttention,)  # it uses its submodule's weights without calling it
 _STOCK = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.Linear, nn.LayerNorm)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Use:
     """One of the times that TensorFlow ran a unit: a span for each part."""
 
     spans: list[Span]
-    claimed: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class MappedModule:
     name: str
     module: nn.Module
     targets: dict[str, Target]  # by their names within the module
     has_units_inside: bool = False
-    parts: list[Part] | None = None
+    parts: list[ChannelGroup] | None = None
     inputs: list[int] | None = None
     uses: list[Use] = field(default_factory=list)
 
@@ -55,9 +55,10 @@ class MappedModule:
         spatial = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.PReLU)
         return isinstance(self.module, spatial) or any(t.value.ndim > 2 for t in self.targets.values())
 
-    def finding(self) -> Finding:
-        # The model's own parameters have no module name.
-        return Finding(self.name or ", ".join(self.targets), self.source, type(self.module).__name__)
+    @property
+    def can_run_alone(self) -> bool:
+        """Whether TensorFlow has a layer to compare it with."""
+        return bool(self.uses) and not self.has_units_inside and not self.is_padded
 
     @property
     def is_cell(self) -> bool:
@@ -71,23 +72,6 @@ class MappedModule:
     def signature(self) -> object:
         """Equal for units whose weights could be swapped without a shape error."""
         return tuple((name, target.value.shape) for name, target in self.targets.items())
-
-    def locate(self, flow: Flow) -> None:
-        values = [t.value for t in self.targets.values() if t.value.sources()]
-        self.parts = self.inputs = None
-        if not isinstance(self.module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
-            values.sort(key=lambda value: -value.ndim)
-            outputs_second = isinstance(self.module, (*TRANSPOSED, nn.Embedding)) or hasattr(self.module, "nf")
-            self.parts = output_parts(values, int(outputs_second), isinstance(self.module, TRANSPOSED))
-        if isinstance(self.module, (nn.Linear, *CONVOLUTIONS)) and getattr(self.module, "groups", 1) == 1:
-            self.inputs = input_channels(values[0])
-        elif self.parts and len(self.parts) == 1 and isinstance(self.module, NORMS):
-            self.inputs = self.parts[0].channels
-        groups = [part.paths for part in self.parts] if self.parts else [self.paths]
-        self.uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
-        if isinstance(self.module, nn.Embedding):  # a table that TensorFlow adds whole has no lookup to compare
-            lookups = ("Gather", "Slice", "MatMul", "Einsum")
-            self.uses = [use for use in self.uses if any(word in use.spans[0].ops[0].kind for word in lookups)]
 
     def expected_values(self, use: Use, flow: Flow) -> Iterator[Tensor]:
         """What TensorFlow may call this unit's output, nearest first, with torch's channels but its own axes."""
@@ -168,10 +152,27 @@ def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> l
             unit.targets[key.removeprefix(f"{owner}.") if owner else key] = target
     found = [unit for unit in units.values() if unit.paths]
     holders = {unit.module for unit in found}
-    for unit in found:
-        unit.has_units_inside = any(inner in holders for inner in unit.module.modules() if inner is not unit.module)
-        unit.locate(flow)
-    return found
+    outer = {module for module in holders if any(inner in holders for inner in module.modules() if inner is not module)}
+    return [locate(replace(unit, has_units_inside=unit.module in outer), flow) for unit in found]
+
+
+def locate(unit: MappedModule, flow: Flow) -> MappedModule:
+    """The unit with its channels and its uses in the trace, as its targets imply them."""
+    module, values = unit.module, [t.value for t in unit.targets.values() if t.value.sources()]
+    parts = inputs = None
+    if not isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
+        values.sort(key=lambda value: -value.ndim)
+        outputs_second = isinstance(module, (*TRANSPOSED, nn.Embedding)) or hasattr(module, "nf")
+        parts = output_parts(values, int(outputs_second), isinstance(module, TRANSPOSED))
+    if isinstance(module, (nn.Linear, *CONVOLUTIONS)) and getattr(module, "groups", 1) == 1:
+        inputs = input_channels(values[0])
+    elif parts and len(parts) == 1 and isinstance(module, NORMS):
+        inputs = parts[0].channels
+    groups = [part.paths for part in parts] if parts else [unit.paths]
+    uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
+    if isinstance(module, nn.Embedding):  # a table that TensorFlow adds whole has no lookup to compare
+        uses = [use for use in uses if use.spans[0].ops[0].kind in _LOOKS_UP]
+    return replace(unit, parts=parts, inputs=inputs, uses=uses)
 
 
 def _owner(key: str, modules: Mapping[str, nn.Module]) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
-from tf2torch.replay.patched_run import PatchedRun, Subject
-from tf2torch.replay.units import MappedModule
-from tf2torch.verification.outputs import pair_outputs
+from tf2torch.replay.subject import Subject
+from tf2torch.replay.units import MappedModule, locate
+from tf2torch.verification.layers import CheckedRun, check
 
 _MAX_TRIES = 10  # each is a run of the model
 _MAX_SWAPS = 4
@@ -20,40 +20,45 @@ class Swap:
     second: MappedModule
     names: tuple[str, ...]
 
-    def apply(self, subject: Subject) -> None:
-        """Doing it twice undoes it."""
+    def exchange_values(self) -> None:
+        """Change the model's tensors. Doing it twice undoes it."""
         a, b = (unit.module.state_dict(keep_vars=True) for unit in (self.first, self.second))
         for name in self.names:
             a[name].data, b[name].data = b[name].data, a[name].data
-            self.first.targets[name], self.second.targets[name] = self.second.targets[name], self.first.targets[name]
-        self.first.locate(subject.flow)
-        self.second.locate(subject.flow)
+
+    def remapped(self, subject: Subject) -> Subject:
+        """The subject as it would be if the mapping had these tensors the other way round."""
+        changed = {}
+        for unit, other in ((self.first, self.second), (self.second, self.first)):
+            targets = {**unit.targets, **{name: other.targets[name] for name in self.names}}
+            changed[unit] = locate(replace(unit, targets=targets), subject.flow)
+        return replace(subject, units=[changed.get(unit, unit) for unit in subject.units])
 
 
-def undo_swaps(run: PatchedRun) -> list[Swap]:
+def undo_swaps(checked: CheckedRun) -> tuple[CheckedRun, list[Swap]]:
     """Leaves the model with the swaps undone, so that other faults can be diagnosed."""
-    subject, found = run.subject, []
+    found = []
     for _ in range(_MAX_SWAPS):
-        passed, suspects = _passed(run), list(islice(dict.fromkeys(_suspects(run)), _MAX_TRIES))
-        for swap in suspects:
-            swap.apply(subject)
-            trial = PatchedRun(subject, run.feed)
-            if _passed(trial) > passed and {swap.first, swap.second} <= set(trial.with_status("ok")):
+        for swap in list(islice(dict.fromkeys(_suspects(checked)), _MAX_TRIES)):
+            swap.exchange_values()
+            trial = check(swap.remapped(checked.run.subject), checked.run.feed)
+            sound = {unit.name for unit in trial.with_status("ok")}
+            if _passed(trial) > _passed(checked) and {swap.first.name, swap.second.name} <= sound:
                 found.append(swap)
-                run = trial
+                checked = trial
                 break
-            swap.apply(subject)
+            swap.exchange_values()
         else:
             break
-    return found
+    return checked, found
 
 
-def _passed(run: PatchedRun) -> int:
-    return len(run.with_status("ok")) + sum(pair.finding.status == "ok" for pair in pair_outputs(run))
+def _passed(checked: CheckedRun) -> int:
+    return sum(finding.status == "ok" for finding in (*checked.findings.values(), *checked.outputs.values()))
 
 
-def _suspects(run: PatchedRun) -> Iterator[Swap]:
-    flow, units = run.subject.flow, run.subject.units
+def _suspects(checked: CheckedRun) -> Iterator[Swap]:
+    flow, units = checked.run.subject.flow, checked.run.subject.units
 
     def swaps(group: list[MappedModule], singly: bool = False) -> Iterator[Swap]:
         for first, second in combinations(sorted(group, key=units.index), 2):
@@ -62,16 +67,16 @@ def _suspects(run: PatchedRun) -> Iterator[Swap]:
                 yield from (Swap(first, second, names) for names in (each if singly else [tuple(first.targets)]))
 
     # A layer that gets another one's input stands in that one's place.
-    for unit, others in run.fed_as.items():
+    for unit, others in checked.fed_as.items():
         for other in others:
             yield from swaps([unit, other])
     # With one tensor swapped, a layer's weights belong to no single TensorFlow layer.
     used = [unit for unit in units if unit.is_stock and unit.paths & flow.users.keys()]
     yield from swaps([unit for unit in used if not unit.uses][:8], singly=True)
     # Parallel layers, such as query and key, each pass alone. The swap shows only where they meet.
-    meetings = [unit.uses[0].spans[0].inputs[:1] for unit in run.fed_as if unit.uses]
-    meetings += [[pair.value] for pair in pair_outputs(run) if pair.finding.status == "mismatch"][:2]
+    meetings = [unit.uses[0].spans[0].inputs[:1] for unit in checked.fed_as if unit.uses]
+    meetings += [[pair.value] for pair, finding in checked.outputs.items() if finding.status == "mismatch"][:2]
     for values in meetings:
         before = frozenset().union(*flow.weights_before(values))
         yield from swaps([unit for unit in units if unit.paths & before and not unit.has_units_inside][-6:])
-    yield from swaps([unit for unit in run.with_status("mismatch") if unit.is_stock][:2], singly=True)
+    yield from swaps([unit for unit in checked.with_status("mismatch") if unit.is_stock][:2], singly=True)

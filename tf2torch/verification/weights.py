@@ -8,38 +8,14 @@ import torch
 from torch import nn
 
 from tf2torch import engine
-from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.common.errors import CheckError, SourceError
+from tf2torch.checkpoint import Checkpoint
+from tf2torch.common.errors import CheckError
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.state import describe, state_of, to_torch
-from tf2torch.frontends.trace import Trace, fingerprint
 from tf2torch.plan import Plan, Target, build
 from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
-
-
-def link_trace(trace: Trace, checkpoint: Checkpoint) -> dict[str, str]:
-    """The source's path for each weight of the trace, which may come from another container of the same model."""
-    paths, by_value = {}, dict[str, list[Tensor]]()
-    for path, weight in trace.weights.items():
-        named = (checkpoint.find(path), weight.name and checkpoint.find(weight.name))
-        found = next((t for t in named if isinstance(t, Tensor) and fingerprint(t) == weight.fingerprint), None)
-        if found is None:
-            for tensor in () if by_value else checkpoint.tensors.values():
-                if tensor.role == "weight" and tensor.dtype.itemsize:
-                    by_value.setdefault(fingerprint(tensor), []).append(tensor)
-            equal = by_value.get(weight.fingerprint, [])
-            ending = weight.name.split("/")[-2:]
-            equal = equal if len(equal) == 1 else [t for t in equal if (t.name or t.path).split("/")[-2:] == ending]
-            if len(equal) != 1:
-                raise SourceError(
-                    f"{trace.path} was recorded with other weights: {checkpoint.location} has no single tensor equal "
-                    f"to its {path}. Record it again from this source."
-                )
-            found = equal[0]
-        paths[path] = found.owner if found.role == "other" and found.owner else found.path
-    return paths
 
 
 def load_file(model: nn.Module, written: Checkpoint, plan: Plan) -> list[str]:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
+from tf2torch.verification.report import Cause
 
 
 def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, expected: Tensor) -> Iterator[Guess]:
@@ -40,7 +41,7 @@ def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, ex
 
 def _describe(
     module: Any, pads: list[int], mode: str, is_same: bool, strides: Sequence[int], dilation: Sequence[int]
-) -> tuple[str, str]:
+) -> tuple[Cause, str]:
     call = f"F.pad(x, {tuple(pads)}{'' if mode == 'constant' else f', mode={mode!r}'})"
     if is_same and any(pads):
         fix = f'TensorFlow pads "same", here {call}. Use tf2torch.nn.SameConv{len(strides)}d, or that with padding=0'

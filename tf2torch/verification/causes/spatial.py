@@ -12,31 +12,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch import nn as tf_nn
+from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.replay.tape import Step, Tape
 from tf2torch.verification.causes import epsilons_to_try
 from tf2torch.verification.report import Cause
+from tf2torch.verification.tape import Tape
 
 Options = Iterator[tuple[Cause, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
 
 
-def spatial_options(tape: Tape, step: Step, ops: list[DataOp], wanted: Tensor) -> Options:
+def spatial_options(tape: Tape, step: TorchOp, ops: list[DataOp], wanted: Tensor) -> Options:
     args, kwargs = tape.arguments_of(step)
     x, result = tape.values[step.inputs[0]], tape.values.get(step.outputs[0])
     if result is None or not x.is_floating_point():
         return
-    if step.name.startswith(("max_pool", "avg_pool")):
-        yield from _pooling(step.name, x, dict(zip(("x", "kernel_size", "stride"), args, strict=False)) | kwargs, ops)
-    elif step.name in ("interpolate", "upsample"):
+    if step.kind.startswith(("max_pool", "avg_pool")):
+        yield from _pooling(step.kind, x, dict(zip(("x", "kernel_size", "stride"), args, strict=False)) | kwargs, ops)
+    elif step.kind in ("interpolate", "upsample"):
         yield from _resizing(x, result.shape[2:])
-    elif step.name == "pixel_shuffle":
+    elif step.kind == "pixel_shuffle":
         block = result.shape[-1] // x.shape[-1]
         fix = f"depth_to_space orders channels unlike PixelShuffle. Use tf2torch.nn.DepthToSpace({block})"
         yield "depth_to_space", fix, partial(tf_nn.DepthToSpace(block), x)
-    elif step.name == "pixel_unshuffle":
+    elif step.kind == "pixel_unshuffle":
         fix = "space_to_depth puts the channel last within each block, and PixelUnshuffle first. Reorder its output"
         yield "depth_to_space", fix, lambda: torch.unflatten(result, 1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2)
-    elif step.name == "local_response_norm":
+    elif step.kind == "local_response_norm":
         for settings in (op.settings for op in ops if op.kind == "LRN"):
             size = 2 * settings.get("depth_radius", 5) + 1
             lrn = {
@@ -48,21 +49,22 @@ def spatial_options(tape: Tape, step: Step, ops: list[DataOp], wanted: Tensor) -
             listed = ", ".join(f"{name}={value:.6g}" for name, value in lrn.items())
             fix = f"torch takes the whole window as its size and divides alpha by it. Use LocalResponseNorm({listed})"
             yield "lrn", fix, partial(functional.local_response_norm, x, **lrn)
-    elif step.name == "pad":
+    elif step.kind == "pad":
         yield from _padding(x, list(args[1] if len(args) > 1 else kwargs["pad"]), wanted)
-    elif step.name in ("layer_norm", "instance_norm", "group_norm", "batch_norm", "rms_norm") and "eps" in kwargs:
+    elif step.kind in ("layer_norm", "instance_norm", "group_norm", "batch_norm", "rms_norm") and "eps" in kwargs:
         for eps in epsilons_to_try(ops):
-            fix = f"the `{step.name}` before it has epsilon {kwargs['eps']}, TensorFlow's is {eps:g}. Set eps={eps:g}"
+            fix = f"the `{step.kind}` before it has epsilon {kwargs['eps']}, TensorFlow's is {eps:g}. Set eps={eps:g}"
             yield "epsilon", fix, partial(lambda eps: tape.run(step, eps=eps)[0], eps)
-    elif step.name in ("flatten", "view", "reshape") and x.ndim > max(result.ndim, 2):
+    elif step.kind in ("flatten", "view", "reshape") and x.ndim > max(result.ndim, 2):
         fix = "TensorFlow flattens with the channels last. Use x.movedim(1, -1) before flattening"
         if result.shape == wanted.shape:
             fix += f", or give the next Linear's rule `with: {{flatten: {[*x.shape[2:], x.shape[1]]}}}`"
-            fix += " and reorder any norm before it alike" * any("Norm" in op.kind or op.kind == "Rsqrt" for op in ops)
+            if any("Norm" in op.kind or op.kind == "Rsqrt" for op in ops):
+                fix += " and reorder any norm before it alike"
         yield "flatten_order", fix, lambda: x.movedim(1, -1).reshape(result.shape)
         fix = "torch flattens with the channels last, but the mapping reorders for channels first. Remove `flatten`"
         yield "flatten_order", fix, lambda: x.movedim(-1, 1).reshape(result.shape)
-    if step.name in ("view", "reshape", "unflatten") and result.ndim > max(x.ndim, 2):
+    if step.kind in ("view", "reshape", "unflatten") and result.ndim > max(x.ndim, 2):
         fix = "TensorFlow unflattens with the channels last. Reshape to that order, then move the channels to axis 1"
         yield "flatten_order", fix, lambda: x.reshape(result.movedim(1, -1).shape).movedim(-1, 1)
 

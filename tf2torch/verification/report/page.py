@@ -59,7 +59,7 @@ def _text(value: str | None) -> str:
 
 
 def _card(finding: Finding) -> str:
-    cause = _text(finding.cause) + ", before this layer" * (finding.place == "input")
+    cause = _text(finding.cause) + (", before this layer" if finding.place == "input" else "")
     error = (
         "no finite error" if finding.error is None or math.isinf(finding.error) else f"error {number(finding.error)}"
     )
