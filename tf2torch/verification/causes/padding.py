@@ -51,7 +51,8 @@ def _describe(
             if any(pads)
             else "TensorFlow does not pad. Set padding=0"
         )
-    for name, value in (("stride", strides), ("dilation", dilation)):
+    settings: dict[Cause, Sequence[int]] = {"stride": strides, "dilation": dilation}
+    for name, value in settings.items():
         if tuple(value) != tuple(getattr(module, name)):
             return name, f"its {name} is {getattr(module, name)}, TensorFlow's is {tuple(value)}. Set that. {fix}"
     return "padding", fix
