@@ -42,13 +42,13 @@ class Graphs:
         self.label = {
             part: part.label if part.label in shared else (_NO_COUNTERPART, part.layer.hints) for part in parts
         }
-        self.views = self._views(parts)
+        self.colourings = self._refine_colours(parts)
         self.counts = Counter(self.label.values())
         self.by_inputs = buckets(self.sources, lambda part: (self.label[part], frozenset(self.before(part))))
         self.siblings = buckets(self.targets, lambda part: (self.label[part], frozenset(self.before(part))))
 
-    def _views(self, parts: list[Part]) -> list[Mapping[Part, int]]:
-        """Colours for what surrounds each part, from the whole graph down to the part alone."""
+    def _refine_colours(self, parts: list[Part]) -> list[Mapping[Part, int]]:
+        """Weisfeiler-Lehman colourings, from one that sees the whole graph to one that sees each part alone."""
         numbers: dict[Hashable, int] = {}
 
         def colour(own: Hashable, others: Iterable[int] = ()) -> int:
@@ -62,13 +62,15 @@ class Graphs:
                 swept[part] = colour(base[part], (swept[other] for other in near(part)))
             return swept
 
-        views = [{part: colour(self.label[part]) for part in parts}]
+        colourings = [{part: colour(self.label[part]) for part in parts}]
         for _ in range(_STEPS_AHEAD):
-            views.append({p: colour(views[0][p], (views[-1][other] for other in self.after(p))) for p in parts})
-        views.append(whole := sweep(views[0], reversed(parts), self.after))
+            colourings.append(
+                {p: colour(colourings[0][p], (colourings[-1][other] for other in self.after(p))) for p in parts}
+            )
+        colourings.append(whole := sweep(colourings[0], reversed(parts), self.after))
         for _ in range(2):
             whole = sweep(sweep(whole, parts, self.before), reversed(parts), self.after)
-        return [whole, *reversed(views)]
+        return [whole, *reversed(colourings)]
 
     def pair(self, orders: Mapping[tuple[Part, ...], Order]) -> Pairing:
         """`orders` says which of a group's sources each of its targets gets."""
@@ -101,9 +103,11 @@ class _Walk:
                     ready.append(following)
 
     def _assign(self, targets: list[Part], sources: list[Part]) -> None:
-        for view in self._graphs.views:
-            free = buckets((part for part in sources if part not in self._taken), view.__getitem__)
-            for colour, alike in buckets((p for p in targets if p not in self.pairing.pairs), view.__getitem__).items():
+        for colouring in self._graphs.colourings:
+            free = buckets((part for part in sources if part not in self._taken), colouring.__getitem__)
+            for colour, alike in buckets(
+                (p for p in targets if p not in self.pairing.pairs), colouring.__getitem__
+            ).items():
                 if len(alike) <= len(found := free.get(colour, [])):
                     self._join(alike, found)
 
@@ -122,7 +126,7 @@ class _Walk:
         self._taken.update(chosen[: len(targets)])
 
     def _look_further(self, targets: list[Part]) -> None:
-        """Past layers that only one of the models has."""
+        """Look for partners beyond the layers that only one of the models has."""
         graphs, pairs, first = self._graphs, self.pairing.pairs, targets[0]
         behind = _spread(graphs.before(first), graphs.before, pairs.__contains__)
         starts = [following for part in behind if part in pairs for following in graphs.after(pairs[part])]
@@ -130,9 +134,9 @@ class _Walk:
             starts = [part for part in graphs.sources if not graphs.before(part)]
         ahead = _spread(starts, graphs.after, self._taken.__contains__)
         found = [part for part in ahead if graphs.label[part] == graphs.label[first] and part not in self._taken]
-        for view in graphs.views:
-            alike = [part for part in found if view[part] == view[first]]
-            if view is graphs.views[-1] and graphs.counts[graphs.label[first]] > 2:
+        for colouring in graphs.colourings:
+            alike = [part for part in found if colouring[part] == colouring[first]]
+            if colouring is graphs.colourings[-1] and graphs.counts[graphs.label[first]] > 2:
                 alike = [part for part in alike if not ahead[part]]  # its size alone is too little to skip layers on
             if alike:
                 self._assign(targets, [part for part in alike if ahead[part] == ahead[alike[0]]])

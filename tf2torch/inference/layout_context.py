@@ -21,20 +21,20 @@ _COUNTED_APART = ("conv1d", "conv2d", "conv3d", "dense", "batch_normalization")
 
 
 class LayoutContext:
-    """From sizes alone."""
+    """Guesses from the sizes of the layers, for when no model was run."""
 
     is_recorded = False
 
-    def __init__(self, origins: Sequence[SourceLayer] = (), destinations: Sequence[TargetLayer] = ()) -> None:
-        self._dense = [origin for origin in origins if len(origin.shape) == 2 and origin.family == "plain"]
-        self._convolutions = [origin for origin in origins if len(origin.shape) > 2 and not origin.compound]
-        self._convolutions += [origin for origin in origins if origin.role == "pointwise"]
-        self._widths = {origin.rows for origin in self._convolutions}
-        self._widths |= {w for o in origins if o.family == "recurrent" for w in _recurrent_widths(o)}
+    def __init__(self, sources: Sequence[SourceLayer] = (), targets: Sequence[TargetLayer] = ()) -> None:
+        self._dense = [layer for layer in sources if len(layer.shape) == 2 and layer.family == "plain"]
+        self._convolutions = [layer for layer in sources if len(layer.shape) > 2 and not layer.compound]
+        self._convolutions += [layer for layer in sources if layer.role == "pointwise"]
+        self._widths = {layer.rows for layer in self._convolutions}
+        self._widths |= {w for o in sources if o.family == "recurrent" for w in _recurrent_widths(o)}
         self._norms: dict[str, list[SourceLayer]] = {}
-        for norm in (origin for origin in origins if origin.recipes == ("batch_norm",)):
+        for norm in (layer for layer in sources if layer.recipes == ("batch_norm",)):
             self._norms.setdefault(_stem(norm), []).append(norm)
-        self._is_generative = any(getattr(layer.module, "transposed", False) for layer in destinations)
+        self._is_generative = any(getattr(layer.module, "transposed", False) for layer in targets)
 
     def is_depthwise(self, kernel: Tensor) -> bool:
         return bool(re.search(r"depthwise|(?<![a-z])dw", f"{kernel.path} {kernel.name}".lower()))
@@ -64,43 +64,43 @@ class LayoutContext:
         """A norm that stands between it and a Flatten or a Reshape."""
         return []
 
-    def head_counts(self, origin: SourceLayer, width: int) -> list[int]:
+    def head_counts(self, layer: SourceLayer, width: int) -> list[int]:
         return []
 
-    def norm_after(self, origin: SourceLayer) -> SourceLayer | None:
+    def norm_after(self, layer: SourceLayer) -> SourceLayer | None:
         """The batch norm that alone takes its output, with nothing in between. Here, the one named after it."""
-        norms = [norm for norm in self._norms.get(_stem(origin), []) if norm.size == origin.rows]
-        return norms[0] if len(norms) == 1 and _stem(origin) else None
+        norms = [norm for norm in self._norms.get(_stem(layer), []) if norm.size == layer.rows]
+        return norms[0] if len(norms) == 1 and _stem(layer) else None
 
 
 class RecordedLayoutContext(LayoutContext):
+    """Reads the ops and shapes around each layer from the trace."""
+
     is_recorded = True
 
-    def __init__(self, flow: Flow, origins: Sequence[SourceLayer] = ()) -> None:
+    def __init__(self, flow: Flow, sources: Sequence[SourceLayer] = ()) -> None:
         super().__init__()
         self._flow = flow
-        self._holders = {path: origin for origin in origins for path in origin.members}
+        self._holders = {path: layer for layer in sources for path in layer.members}
 
     def is_depthwise(self, kernel: Tensor) -> bool:
         users = self._flow.users.get(kernel.path)
         return "Depthwise" in users[0].kind if users else super().is_depthwise(kernel)
 
-    def _values_near(self, origin: SourceLayer, is_after: bool) -> list[str]:
-        flow, users = self._flow, self._flow.users.get(origin.members[0], [])[:1]
+    def _values_near(self, layer: SourceLayer, is_after: bool) -> list[str]:
+        flow, users = self._flow, self._flow.users.get(layer.members[0], [])[:1]
         if is_after:
-            return list(
-                islice(flow.downstream([v for op in users for v in op.outputs], origin.members), _VALUES_NEARBY)
-            )
+            return list(islice(flow.downstream([v for op in users for v in op.outputs], layer.members), _VALUES_NEARBY))
         return list(islice(flow.upstream([value for op in users for value in op.inputs]), _VALUES_NEARBY))
 
-    def _ops_near(self, origin: SourceLayer, is_after: bool) -> list[DataOp]:
-        flow, values = self._flow, self._values_near(origin, is_after)
+    def _ops_near(self, layer: SourceLayer, is_after: bool) -> list[DataOp]:
+        flow, values = self._flow, self._values_near(layer, is_after)
         if is_after:
             return [op for value in values for op in flow.consumers.get(value, [])]
         return [flow.producer[value] for value in values if value in flow.producer]
 
-    def _shapes_near(self, origin: SourceLayer, is_after: bool) -> list[Shape]:
-        layers = (origin, *self.norms_beside(origin, is_after))
+    def _shapes_near(self, layer: SourceLayer, is_after: bool) -> list[Shape]:
+        layers = (layer, *self.norms_beside(layer, is_after))
         values = (value for layer in layers for value in self._values_near(layer, is_after))
         return [self._flow.shapes[value] for value in values if value in self._flow.shapes]
 
@@ -134,14 +134,14 @@ class RecordedLayoutContext(LayoutContext):
         shapes = _merged_axes(self._shapes_near(dense, is_after=True), dense.rows)
         return list(dict.fromkeys(shape[-1] for shape in shapes))
 
-    def head_counts(self, origin: SourceLayer, width: int) -> list[int]:
-        shapes = (shape[-3:] for shape in self._shapes_near(origin, is_after=True) if len(shape) > 3)
+    def head_counts(self, layer: SourceLayer, width: int) -> list[int]:
+        shapes = (shape[-3:] for shape in self._shapes_near(layer, is_after=True) if len(shape) > 3)
         sizes = dict.fromkeys(size for shape in shapes for size in shape)
         return [size for size in sizes if 1 < size < width and width % size == 0][:_MAX_GUESSES]
 
-    def norm_after(self, origin: SourceLayer) -> SourceLayer | None:
+    def norm_after(self, layer: SourceLayer) -> SourceLayer | None:
         flow = self._flow
-        values = [value for op in flow.users.get(origin.members[-1], []) for value in op.outputs]
+        values = [value for op in flow.users.get(layer.members[-1], []) for value in op.outputs]
         takers = [op for value in values for op in flow.consumers.get(value, [])]
         for op in takers:
             if op.kind in ("Identity", "Cast"):
@@ -149,14 +149,14 @@ class RecordedLayoutContext(LayoutContext):
         takers = [op for op in takers if op.kind not in ("Identity", "Cast", "Shape")]
         found = {self._holders.get(next(iter(flow.weights[op]), "")) for op in takers}
         norm = found.pop() if len(found) == 1 else None
-        return norm if norm and norm.recipes == ("batch_norm",) and norm.size == origin.rows else None
+        return norm if norm and norm.recipes == ("batch_norm",) and norm.size == layer.rows else None
 
 
-def _stem(origin: SourceLayer) -> str:
+def _stem(layer: SourceLayer) -> str:
     """`block1` for both `block1_conv` and `block1_bn`. Keras' own numbers count each kind apart, so they give none."""
-    if origin.route and default_kind(origin.route[-1]) in _COUNTED_APART:
-        return "/".join(origin.route[:-1])
-    return _KIND.sub("", "/".join(origin.route).lower()).strip("/_")
+    if layer.route and default_kind(layer.route[-1]) in _COUNTED_APART:
+        return "/".join(layer.route[:-1])
+    return _KIND.sub("", "/".join(layer.route).lower()).strip("/_")
 
 
 def _merged_axes(shapes: Sequence[Shape], size: int) -> list[list[int]]:

@@ -45,8 +45,8 @@ _REASONS = {  # by whether the best order is exact, and whether it goes against 
 
 @dataclass
 class _Sides:
-    origins: list[SourceLayer]
-    destinations: list[TargetLayer]
+    source_layers: list[SourceLayer]
+    target_layers: list[TargetLayer]
     source_ops: Sequence[DataOp] = ()  # both data paths are empty if no model was run
     torch_ops: Sequence[DataOp] = ()
     source_outputs: dict[str, str] = field(default_factory=dict)
@@ -59,32 +59,32 @@ class _Sides:
         self.rewire()
 
     def rewire(self) -> None:
-        self.sources = wire(self.origins, self.source_ops, self.source_outputs)
-        self.targets = wire(self.destinations, self.torch_ops, self.torch_outputs)
+        self.sources = wire(self.source_layers, self.source_ops, self.source_outputs)
+        self.targets = wire(self.target_layers, self.torch_ops, self.torch_outputs)
 
     def set_apart(self) -> None:
         ours, theirs = {part.label for part in self.targets}, {part.label for part in self.sources}
         alone = [part for part in self.targets if part.label not in theirs and not part.layer.hints]
         self.buffers = [part.layer for part in alone if part.layer.is_buffer]
         self.preprocessing = [part.layer for part in self.sources if _normalises_input(part) and part.label not in ours]
-        for origin in self.preprocessing:
-            self.statistics[origin] = [b for b in self.destinations if b.is_buffer and b.size == origin.size]
+        for layer in self.preprocessing:
+            self.statistics[layer] = [b for b in self.target_layers if b.is_buffer and b.size == layer.size]
         holding = {buffer for buffers in self.statistics.values() for buffer in buffers}
         apart, self.buffers = {*self.buffers, *holding}, [layer for layer in self.buffers if layer not in holding]
-        self.destinations = [layer for layer in self.destinations if layer not in apart]
-        self.origins = [layer for layer in self.origins if layer not in self.preprocessing]
+        self.target_layers = [layer for layer in self.target_layers if layer not in apart]
+        self.source_layers = [layer for layer in self.source_layers if layer not in self.preprocessing]
 
     def proposal(self, builder: ProposalBuilder, is_right: Callable[[list[FlatRule]], bool]) -> Proposal:
-        skipped = [origin for origin in self.preprocessing if not self.statistics[origin]]
+        skipped = [layer for layer in self.preprocessing if not self.statistics[layer]]
         proposal = builder.proposal(self.targets, self.sources, self.buffers, skipped)
-        for origin in (origin for origin in self.preprocessing if self.statistics[origin]):
-            map_statistics(origin, self.statistics[origin], is_right, proposal)
+        for layer in (layer for layer in self.preprocessing if self.statistics[layer]):
+            map_statistics(layer, self.statistics[layer], is_right, proposal)
         return proposal
 
     def regroup(self, family_of: Callable[[Part], Hashable]) -> None:
         self.rewire()
-        self.origins = with_biases_joined(self.origins, self.sources)
-        self.destinations = with_biases_joined(self.destinations, self.targets)
+        self.source_layers = with_biases_joined(self.source_layers, self.sources)
+        self.target_layers = with_biases_joined(self.target_layers, self.targets)
         self.rewire()
         cut_fused(self.targets, self.sources, family_of)
         self.rewire()
@@ -97,9 +97,9 @@ def _normalises_input(part: Part) -> bool:
 
 
 def _read_sides(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], context: LayoutContext) -> _Sides:
-    origins, destinations = find_source_layers(checkpoint, context.is_depthwise), find_target_layers(model)
-    mark_hinted(hints, checkpoint, origins, destinations)
-    return _Sides(origins, destinations)
+    source_layers, target_layers = find_source_layers(checkpoint, context.is_depthwise), find_target_layers(model)
+    mark_hinted(hints, checkpoint, source_layers, target_layers)
+    return _Sides(source_layers, target_layers)
 
 
 def propose_by_name(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]) -> Proposal:
@@ -107,10 +107,10 @@ def propose_by_name(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hi
     sides.set_apart()
     sides.regroup(lambda part: part.layer.route[:-1])
     builder = ProposalBuilder(
-        Assembler(checkpoint, LayoutContext(sides.origins, sides.destinations)), model, _UNVERIFIED
+        Assembler(checkpoint, LayoutContext(sides.source_layers, sides.target_layers)), model, _UNVERIFIED
     )
     _add_by_name(builder, pair_by_name(sides.targets, sides.sources))
-    _doubt_unfolded_norms(builder, sides)
+    _mark_unfolded_norms(builder, sides)
     return sides.proposal(builder, lambda rules: False)
 
 
@@ -123,11 +123,11 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
         sides.source_outputs = trace.graph.outputs
         sides.rewire()
         sides.set_apart()
-        ignored = [tensor for origin in sides.preprocessing for tensor in origin.tensors.values()]
+        ignored = [tensor for layer in sides.preprocessing for tensor in layer.tensors.values()]
         torch_graph = record_model(subject, ignored)
         sides.torch_ops, sides.torch_outputs = data_ops(torch_graph), torch_graph.outputs
         sides.regroup(lambda part: frozenset(part.before) if part.position >= 0 else part.layer.route[:-1])
-        assembler = Assembler(checkpoint, RecordedLayoutContext(flow, sides.origins))
+        assembler = Assembler(checkpoint, RecordedLayoutContext(flow, sides.source_layers))
         graphs = Graphs(sides.targets, sides.sources)
         tie_breaker = TieBreaker(graphs, assembler, Evaluator(subject, checkpoint, ignored))
         tie_breaker.run()
@@ -135,9 +135,9 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
     builder = ProposalBuilder(assembler, model, "Paired by the dataflow of both models.")
     pairing = graphs.pair(tie_breaker.state.orders)
     builder.pairs, builder.conversions = dict(pairing.pairs), tie_breaker.state.conversions
-    _doubt_rivals(builder, graphs, tie_breaker)
+    _mark_ties(builder, graphs, tie_breaker)
     if len(pairing.pairs) < max(len(graphs.targets), len(graphs.sources)):
-        _doubt_shifts(builder, graphs, pairing)
+        _mark_shifts(builder, graphs, pairing)
     if tie_breaker.by_name:
         names = some(part.name for part in tie_breaker.by_name)
         builder.notes.append(f"Told apart by their names alone, since values do not: {names}.")
@@ -162,7 +162,7 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
                 assembler.assemble(pairing.pairs, builder.conversions).flat,
             )
             errors = evaluator.errors([*rules, *others], pairing.pairs)
-        first = [errors[key] for part in graphs.sources if not part.before and (key := ("input", part)) in errors]
+        first = [errors["input", part] for part in graphs.sources if not part.before and ("input", part) in errors]
         return bool(first) and max(first) <= evaluator.noise
 
     return sides.proposal(builder, normalises_alike)
@@ -174,7 +174,9 @@ def _add_by_name(builder: ProposalBuilder, naming: Naming) -> None:
         builder.mark_ambiguous_group(targets, sources)
     for link in links_of(naming.pairs):
         conversions = [
-            (number, way) for number, way in enumerate(builder.assembler.conversions(link)) if not way.is_unlikely
+            (number, conversion)
+            for number, conversion in enumerate(builder.assembler.conversions(link))
+            if not conversion.is_unlikely
         ]
         is_fused = any(bool(t.layer.cuts and not t.layer.role) != bool(s.layer.cuts) for t, s in link.pairs)
         if len(conversions) > 1:
@@ -189,7 +191,7 @@ def _add_by_name(builder: ProposalBuilder, naming: Naming) -> None:
         builder.notes.append(f"{count(len(numbered), 'pair')} by the numbers in their names alone: {some(numbered)}.")
 
 
-def _doubt_unfolded_norms(builder: ProposalBuilder, sides: _Sides) -> None:
+def _mark_unfolded_norms(builder: ProposalBuilder, sides: _Sides) -> None:
     """A bias that torch has no place for belongs in some batch norm, whose plain copy would then be wrong."""
     surplus = Counter(part.rows for part in sides.sources if part.layer.has_bias and len(part.layer.shape) > 1)
     surplus.subtract(part.rows for part in sides.targets if part.layer.has_bias and len(part.layer.shape) > 1)
@@ -202,21 +204,21 @@ def _doubt_unfolded_norms(builder: ProposalBuilder, sides: _Sides) -> None:
             )
 
 
-def _doubt_rivals(builder: ProposalBuilder, graphs: Graphs, tie_breaker: TieBreaker) -> None:
-    open_choices = [choice for choice in tie_breaker.choices if choice.rivals]
+def _mark_ties(builder: ProposalBuilder, graphs: Graphs, tie_breaker: TieBreaker) -> None:
+    open_choices = [choice for choice in tie_breaker.choices if choice.ties]
     for reason in dict.fromkeys(_REASONS.values()):
         chosen = [c for c in open_choices if c.group and _REASONS[c.is_exact, c.goes_against_names] == reason]
-        for turn in range(max((len(choice.rivals) for choice in chosen), default=0)):
+        for turn in range(max((len(choice.ties) for choice in chosen), default=0)):
             state = tie_breaker.state.copy()
             for choice in chosen:
-                choice.apply(choice.rivals[turn % len(choice.rivals)], state)
+                choice.apply(choice.ties[turn % len(choice.ties)], state)
             builder.mark_ambiguous_pairs(graphs.pair(state.orders).pairs, reason)
-    if crossed := [p.name for c in tie_breaker.choices if c.goes_against_names and not c.rivals for p in c.sources]:
+    if crossed := [p.name for c in tie_breaker.choices if c.goes_against_names and not c.ties for p in c.sources]:
         builder.notes.append(
             f"The values pair {some(crossed)} against their names. Check the torch model for a mix-up."
         )
     for choice in open_choices:
-        numbers = list(dict.fromkeys(option[1] for option in (choice.best, *choice.rivals)))
+        numbers = list(dict.fromkeys(option[1] for option in (choice.best, *choice.ties)))
         if choice.link and not choice.group and len(numbers) > 1:
             doubt = builder.assembler.conversions(choice.link)[max(numbers)].doubt
             builder.mark_ambiguous_conversion(
@@ -224,10 +226,10 @@ def _doubt_rivals(builder: ProposalBuilder, graphs: Graphs, tie_breaker: TieBrea
             )
 
 
-def _doubt_shifts(builder: ProposalBuilder, graphs: Graphs, forward: Pairing) -> None:
+def _mark_shifts(builder: ProposalBuilder, graphs: Graphs, forward: Pairing) -> None:
     """With one of several equal layers missing, counting from the input and from the output gives other pairs."""
     backward = Graphs(graphs.targets, graphs.sources, backwards=True).pair({}).pairs
-    alike, whole = {part: group.sources for group in forward.groups for part in group.sources}, graphs.views[0]
+    alike, whole = {part: group.sources for group in forward.groups for part in group.sources}, graphs.colourings[0]
     claimed = {source: target for target, source in forward.pairs.items()}
     others = {}
     for target, source in backward.items():

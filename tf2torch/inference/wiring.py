@@ -14,8 +14,12 @@ from itertools import groupby
 from typing import TypeVar
 
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.graph.op_table import MULTIPLIES
+from tf2torch.graph.op_table import MULTIPLIES, Ops
 from tf2torch.inference.layers import Layer, Part, SourceLayer, TargetLayer, parts_of
+
+_MULTIPLIES = Ops(
+    MULTIPLIES, r"(?=[a-z])\w*((conv|linear|mul|einsum|div|norm|prelu|lstm|gru|rnn|dot|attention)\w*|m[mv])"
+)
 
 
 class _Uses:
@@ -53,7 +57,7 @@ def wire(layers: Iterable[Layer], ops: Iterable[DataOp], outputs: Mapping[str, s
             holders.setdefault(member, []).append(part)
     uses, shaped_by = _Uses(), dict[str, set[int]]()
     for op in ops:
-        multiplies = op.kind in MULTIPLIES  # a table that is only added, joined or looked up has nothing before it
+        multiplies = op.kind in _MULTIPLIES  # a table that is only added, joined or looked up has nothing before it
         current = uses.latest(use for value in op.inputs for use in shaped_by.get(value, ()))
         used = list(dict.fromkeys(part for name in op.weights for part in holders.get(name, ())))
         used = [part for part in used if op.settings.get("part") in (None, part.index)]

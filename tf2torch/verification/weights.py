@@ -16,6 +16,7 @@ from tf2torch.frontends.torch.state import describe, state_of, to_torch
 from tf2torch.plan import Plan, Target, build
 from tf2torch.replay.units import MappedModule
 from tf2torch.verification.causes import Guess
+from tf2torch.verification.report import Cause
 
 
 def load_file(model: nn.Module, written: Checkpoint, plan: Plan) -> list[str]:
@@ -66,7 +67,7 @@ def unmapped_weights(units: list[MappedModule], whose: str) -> dict[str, Guess]:
         if wrong := [name for name, value in mapped.items() if not torch.equal(value, held[unit][name])]:
             twins = (other for other in units if other.signature == unit.signature and other is not unit)
             other = next((other for other in twins if _holds(held[other], mapped, wrong)), None)
-            cause = "swapped_weights" if other else "weights"
+            cause: Cause = "swapped_weights" if other else "weights"
             fix = f"{whose} {' and '.join(wrong)} {'is' if len(wrong) == 1 else 'are'} not what the mapping gives"
             fix += (
                 f"; {other.name} has those values" if other else ": it was never loaded, or came from another mapping"

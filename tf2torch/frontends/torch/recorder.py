@@ -20,8 +20,11 @@ from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.frontends.torch.state import describe, state_of
 from tf2torch.graph import Graph, Node, Operand, TensorType
 from tf2torch.graph.dataflow import Dataflow, DataOp
-from tf2torch.graph.op_table import READS_FIRST
+from tf2torch.graph.op_table import Ops
 from tf2torch.readers.storage import UnreadableStorage
+
+READS_FIRST = Ops(r"\w+_as to")  # any other operand gives only a shape, a dtype or a device
+_READS_SHAPE = Ops(r"new_\w+ \w+_like")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,7 +44,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.graph = Graph()
         self._keep, self._is_paused, self._numbers = keep, False, count()
-        self._scopes = {id(module): name for name, module in model.named_modules()}
+        self._scopes: dict[int, str] = {id(module): name for name, module in model.named_modules()}
         self._names: Any = WeakIdKeyDictionary()
         parameters, unread = describe(model), UnreadableStorage("a recorded run only names its weights.")
         for key, tensor in state_of(model).items():
@@ -133,7 +136,7 @@ def _type_of(tensor: Tensor) -> TensorType:
     return TensorType(str(tensor.dtype).removeprefix("torch."), None if tensor.is_nested else tuple(tensor.shape))
 
 
-def _write(shape: Any, strides: Any, offset: int, base: Tensor, values: Tensor) -> Tensor:
+def _write(shape: Any, strides: Any, offset: Any, base: Tensor, values: Tensor) -> Tensor:
     base.as_strided(shape, strides, offset).copy_(values)
     return base
 
@@ -145,6 +148,8 @@ def data_ops(graph: Graph) -> list[DataOp]:
     for node in whole.nodes.values():
         if node.kind in READS_FIRST:
             node.inputs = node.inputs[:1]
+        elif node.kind in _READS_SHAPE:
+            node.inputs = []
     ops = []
     for op in Dataflow(whole).ops:
         ops += _attention_ops(op, whole) if op.kind == "multi_head_attention_forward" else [op]
