@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tf2torch.api.summary import Summary
 from tf2torch.checkpoint import Checkpoint
@@ -30,22 +30,6 @@ def default_name(model: nn.Module, given: object) -> str:
         return "model"
     home = given.rpartition(":")[0] or given
     return Path(home).stem if home.endswith(".py") else home.rpartition(".")[2]
-
-
-def _may_be_wrong_weights(report: Any) -> bool:
-    model_faults = {
-        "epsilon",
-        "padding",
-        "stride",
-        "dilation",
-        "pooling",
-        "activation",
-        "resize",
-        "depth_to_space",
-        "lrn",
-    }
-    causes = {fault.cause for fault in report.mismatches if fault.cause}
-    return not report.ok and bool(report.failure or not causes or causes - model_faults)
 
 
 class _Decision(NamedTuple):
@@ -101,7 +85,7 @@ class OneStep:
 
     def _decide(self, inference: Inference) -> _Decision:
         self._inference, report = inference, inference.report
-        in_doubt = not inference.complete or (report is not None and _may_be_wrong_weights(report))
+        in_doubt = not inference.complete or (report is not None and not report.weights_are_right)
         if file := self._mapping.holding(inference.text):
             content = file.read_bytes()
         elif os.path.lexists(self._mapping.usual) and not self._may_replace:

@@ -49,7 +49,7 @@ def as_text(report: Report, everything: bool = False) -> str:
     rows += [("output ", replace(output, name="" if output.name == "output" else output.name)) for output in outputs]
     lines = [verdict(report), *(["", *_table(rows)] if rows else [])]
     if len(faults) > _SHOWN and not everything:
-        lines.append(f"… and {len(faults) - _SHOWN:,} more mismatched layers, which --all lists")
+        lines.append(f"… and {len(faults) - _SHOWN:,} more mismatched layers, which --all or `report.layers` lists")
 
     advice: dict[str, list[str]] = {}
     for finding in report.mismatches if everything else report.mismatches[:_SHOWN]:
