@@ -7,10 +7,12 @@
 The names in `__all__`, `tf2torch.nn` and `tf2torch.models` are public. Every other module is internal.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.common.errors import CheckError, MappingError, SourceError, Tf2TorchError
+from tf2torch.common.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from tf2torch.api.infer_mapping import infer_mapping
@@ -45,6 +47,8 @@ __all__ = [
     "resume_exactly",
     "verify",
 ]
+
+sys.meta_path.append(MovedModules())
 
 # Imported on first use, so that each command pays only for what it runs.
 _HOMES = {

@@ -231,7 +231,7 @@ def a_group_shares_a_migration(line, grid):
     for source, mapping, options, message in [
         ("other7/m" if rank else "rows7/m", "one.yaml", {}, "disagree about the source"),
         ("rows7/m", "negated.yaml" if rank == 3 else "one.yaml", {}, "Ranks 0 and 3 disagree about the mapping"),
-        ("rows7/m", "one.yaml", {"dtype": "float16" if rank else None}, "disagree about the option --dtype"),
+        ("rows7/m", "one.yaml", {"dtype": "float16" if rank else None}, "disagree about the option `dtype`"),
         ("flipped/m", "one.yaml", {}, "On rank 0: kernel: checksum mismatch"),
     ]:
         with pytest.raises(tf2torch.Tf2TorchError, match=message):

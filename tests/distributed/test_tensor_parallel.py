@@ -118,7 +118,7 @@ def test_shipped_splits_run_in_transformers(tmp_path, name):
     tf2torch.load_into(model, source, case.mapping)
     with pytest.raises(tf2torch.MappingError, match="2 heads cannot be shared equally among 4"):
         tf2torch.migrate(source, case.mapping, tmp_path / "out", model=model, tensor_parallel=4)
-    assert "Not checked without --model" in str(
+    assert "Not checked without `model`" in str(
         tf2torch.migrate(source, case.mapping, tmp_path / "out", tensor_parallel=2)
     )
 

@@ -37,7 +37,7 @@ def test_centernet_from_its_archive(shared, tmp_path):
     ("name", "message"),
     [
         ("tflite/mnist_lstm", "TFLite.*SavedModel"),
-        ("tfjs/layers_model", "TF.js.*--tf-model"),
+        ("tfjs/layers_model", "TF.js.*tf_model"),
         ("torch/crepe_tiny", "torch weights"),
         ("keras_h5/keras1_mnist_weights", "weights only"),
         ("graphdef/rust_unfrozen", "without the values"),

@@ -158,7 +158,7 @@ def test_one_of_several_equal_layers_missing(tmp_path, rng):
     source, port = saved(chain(5, 5, 5, 5, 2), tmp_path, rng), torch_chain(5, 5, 5, 2)
     result = tf2torch.infer_mapping(source, port)
     assert result.undecided == ("1.0", "2.0")
-    hint = next(note for note in result.notes if "To count from the input" in note).split()[-1]
+    hint = next(note for note in result.notes if "hints=" in note).split("'")[-2]
     result = tf2torch.infer_mapping(source, port, hints=[hint])
     assert [rule["from"] for rule in result._proposal.rules] == ["fc0", "fc1", "fc2", "fc4"]
     assert not result.complete

@@ -30,9 +30,10 @@ KEYWORDS = {f"--{name.replace('_', '-')}": name for name in _SWITCHES + _OTHERS}
     "--optimizer-args": "optimizer",
     "--output-tensor": "outputs",
 }
-# A flag is a whole word. It may be followed by a placeholder or by an example of JSON.
+# A flag is a whole word. It may be followed by a placeholder, an example of JSON or a hint.
 _FLAG = r"""(?<![^\s(])(?P<tick>`?)(?P<flag>--[a-z][a-z-]*|-o)
-    (?:\ (?:SPEC|FILE|JSON|KEY)|\ '(?P<json>\{.*?\})')?(?P=tick)(?=[.,;:)]*(?:\s|$))"""
+    (?:\ (?:SPEC|FILE|JSON|KEY)|\ '(?P<json>\{.*?\})'|(?<=hint)\ (?P<hint>[^\s'`]+=[^\s'`]*\w))?
+    (?P=tick)(?=[.,;:)]*(?:\s|$))"""
 _ABOUT_A_COMMAND = r"`tf2torch\ [^.\n]*"
 # The attributes of results that hold messages, and those that hold further results.
 _MESSAGES = ("notes", "warnings", "failure", "fix", "verdict", "_how_to_decide")
@@ -110,6 +111,8 @@ def _keyword(match: re.Match[str]) -> str:
     name = KEYWORDS.get(match["flag"] or "")
     if name is None:
         return match[0]
+    if match["hint"]:
+        return f"`{name}={[match['hint']]}`"
     if match["json"]:
         return f"`{name}={match['json'].replace(': false', ': False').replace(': true', ': True')}`"
     return f"`{name}=True`" if match["flag"][2:].replace("-", "_") in _SWITCHES else f"`{name}`"

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tf2torch.checkpoint.namespace import Node, lend_aliases, tree_of
 from tf2torch.checkpoint.optimizer import StoredOptimizer
 from tf2torch.checkpoint.source_kind import SourceKind
-from tf2torch.checkpoint.stated_layer import StatedLayer
 from tf2torch.checkpoint.tensor import ROLES, Tensor
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import SourceError, UnknownPathError
 from tf2torch.common.text import did_you_mean, nearest
+
+if TYPE_CHECKING:
+    from tf2torch.checkpoint.stated_layer import StatedLayer
 
 OWN_VALUE = ".ATTRIBUTES"
 MAX_PATH_DEPTH = 200

@@ -7,17 +7,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from tf2torch import __version__
-from tf2torch.cli import completion, demo, diff, mappings, migrate, record, tree, verify
-from tf2torch.cli import map as map_command
 from tf2torch.cli.terminal import FAILURES, report_failure, sturdy, warn
 
-_COMMANDS = (tree, map_command, migrate, verify, record, diff, mappings, demo, completion)
+_COMMANDS = ("tree", "map", "migrate", "verify", "record", "diff", "mappings", "demo", "completion")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tf2torch",
         description="Move trained weights from TensorFlow to PyTorch.",
@@ -26,10 +25,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tf2torch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    for command in _COMMANDS:
+    for name in names:
+        command = import_module(f"tf2torch.cli.{name}")
         summary, _, examples = (command.__doc__ or "").partition("\n")
         subparser = commands.add_parser(
-            command.__name__.rpartition(".")[2],
+            name,
             help=summary,
             description=summary,
             epilog=examples.strip("\n"),
@@ -37,12 +37,14 @@ def make_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # or a new flag could break a script that shortens an old one
         )
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run, parser=parser, subparser=subparser)
+        subparser.set_defaults(run=command.run, subparser=subparser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    # Building every command's parser would slow the start of each.
+    parser = make_parser(argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         _refuse(unknown, arguments.subparser if arguments.command else parser)

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import shtab
 
+    from tf2torch.cli import make_parser
+
     def mark_paths(parser: Any) -> None:
         for action in parser._actions:
             if getattr(action, "completes_paths", False):
@@ -25,5 +27,5 @@ def run(arguments: argparse.Namespace) -> None:
                 for subparser in action.choices.values():
                     mark_paths(subparser)
 
-    mark_paths(arguments.parser)
-    print(shtab.complete(arguments.parser, shell=arguments.shell))
+    mark_paths(parser := make_parser())
+    print(shtab.complete(parser, shell=arguments.shell))

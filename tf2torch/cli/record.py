@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     with open_source(arguments.source) as checkpoint:
         for note in checkpoint.notes:
             warn(note)
-        path = with_flags(record)(**options.keywords_for(record, arguments) | {"source": checkpoint})
+        arguments.source = checkpoint
+        path = with_flags(record)(**options.keywords_for(record, arguments))
     trace = Trace(path)
     graph = trace.graph
     for note in notes_on(trace, checkpoint):

@@ -7,6 +7,7 @@ from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
+MAX_RANK = 32
 
 
 def whole(shape: Shape) -> Box:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from heapq import nlargest
 
 _COMPARED_NAMES, _COMPARED_LENGTH = 50, 120
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -62,7 +61,7 @@ def nearest(wanted: str, choices: Iterable[str], limit: int = 3) -> list[str]:
         matcher.set_seq1(ending)
         return matcher.quick_ratio()
 
-    likely = nlargest(_COMPARED_NAMES, endings, key=letters_in_common)
+    likely = sorted(endings, key=letters_in_common, reverse=True)[:_COMPARED_NAMES]
     return [endings[ending] for ending in get_close_matches(wanted[-_COMPARED_LENGTH:], likely, n=limit, cutoff=0.5)]
 
 

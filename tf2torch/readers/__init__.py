@@ -8,7 +8,6 @@ from tf2torch.common.errors import SourceError
 from tf2torch.readers.finding.locate import open_local
 from tf2torch.readers.journal import restore_near
 from tf2torch.readers.snapshot import open_pinned
-from tf2torch.readers.urls import without_secrets
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _URL_LIKE = re.compile(r"\w\w:/")  # also a URL that has been through pathlib, which drops a slash
@@ -23,6 +22,8 @@ def open_source(source: str | os.PathLike[str]) -> Checkpoint:
     except SourceError as error:
         if not _URL_LIKE.search(name):
             raise
+        from tf2torch.readers.urls import without_secrets
+
         raise SourceError(without_secrets(str(error), name)) from None
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path, PureWindowsPath
 
+from tf2torch.common.boxes import MAX_RANK
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable, size_text
-from tf2torch.readers.protos import MAX_RANK
 
 _ALWAYS_ALLOWED = 512 << 20
 _MAX_RATIO = 100  # trained weights hardly compress, while deflate can reach 1,000

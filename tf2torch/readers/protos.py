@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from tf2torch.common.boxes import Shape
+from tf2torch.common.boxes import MAX_RANK, Shape
 from tf2torch.common.dtypes import DTYPES, DType
 from tf2torch.common.errors import SourceError
 
@@ -61,7 +61,6 @@ _DTYPES = dict(
 _CODES = {name: code for code, name in _DTYPES.items()}
 _TEXT_SPELLINGS = {"float32": "float", "float64": "double", "float16": "half"}
 _REFERENCE_TYPES = 100
-MAX_RANK = 32
 
 
 @cache

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, SourceKind, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer
+from tf2torch.common.boxes import MAX_RANK
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, some
 from tf2torch.graph.core import check_node_count
 from tf2torch.readers.graph_def.constants import FOLD_ADVICE
 from tf2torch.readers.guards import check_expansion, explain_impostor
-from tf2torch.readers.protos import MAX_RANK
 from tf2torch.readers.storage import ConvertedStorage, UnreadableStorage
 from tf2torch.readers.tensor_proto import memory_size
 from tf2torch.readers.tflite import values
