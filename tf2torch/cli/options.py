@@ -57,10 +57,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_record_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("running the TensorFlow model")
-    text = "a .npy or .npz file, in TensorFlow's layout (default: seeded random values)"
-    takes_path(group.add_argument("--input", dest="inputs", metavar="FILE", help=text))
+def add_record_options(parser: argparse.ArgumentParser, runs: bool = True) -> None:
+    group = parser.add_argument_group(f"{'running' if runs else 'choosing'} the TensorFlow model")
+    if runs:
+        text = "a .npy or .npz file, in TensorFlow's layout (default: seeded random values)"
+        takes_path(group.add_argument("--input", dest="inputs", metavar="FILE", help=text))
     text = "of a seeded input, such as 1,64,64,3; repeat it for several inputs"
     group.add_argument("--input-shape", metavar="SHAPE", type=_shape, action="append", help=text)
     text = "code that builds the model, if SOURCE holds only weights: package.module:name or file.py:name"
@@ -69,7 +70,8 @@ def add_record_options(parser: argparse.ArgumentParser) -> None:
     text = "a graph's output, where the one found is wrong; may be repeated"
     group.add_argument("--output-tensor", dest="outputs", metavar="NAME", action="append", help=text)
     group.add_argument("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")
-    group.add_argument("--seed", metavar="N", type=int, default=0, help="for the random inputs (default: 0)")
+    if runs:
+        group.add_argument("--seed", metavar="N", type=int, default=0, help="for the random inputs (default: 0)")
     text = "let code inside the model file run, such as Lambda layers; only for files that you trust"
     group.add_argument("--allow-code", action="store_true", help=text)
 

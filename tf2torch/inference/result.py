@@ -5,10 +5,13 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tf2torch.common.text import count, printable, some
 from tf2torch.inference.proposal import Proposal
-from tf2torch.verification.report import Report
+
+if TYPE_CHECKING:
+    from tf2torch.verification.report import Report
 
 _WIDTH = 110
 _REASONS_SHOWN = 6
