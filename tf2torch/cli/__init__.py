@@ -80,7 +80,9 @@ def run() -> NoReturn:
             signal.signal(number, _interrupt)
     sys.stdout, sys.stderr = sturdy(sys.stdout), sturdy(sys.stderr)
     gc.set_threshold(200_000)  # what we allocate stays alive, so frequent collections only cost time
-    sys.exit(main())
+    status = main()
+    gc.freeze()  # or Python searches every object for cycles, several times, as it exits
+    sys.exit(status)
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
