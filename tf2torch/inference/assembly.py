@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,8 @@ from tf2torch.inference.source_layers import read_with
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes import Misfit
-
-_SUBMODULES = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
-_SUBMODULES |= {"depthwise": "depthwise", "pointwise": "pointwise"}
+from tf2torch.recipes import RECIPES, Misfit
+from tf2torch.recipes.registry import likeliest_first
 
 
 @dataclass
@@ -48,13 +46,14 @@ class Assembler:
         return [] if isinstance(found, str) else found
 
     def assemble(self, pairs: Pairs, chosen: Mapping[TargetLayer, int]) -> Assembly:
-        """`chosen` has the number of a link's way, under one of its destinations."""
+        """`chosen` has the number of a link's candidate, under one of its torch layers."""
         assembly, additions = Assembly(), dict[SourceLayer, FlatRule]()
         for link in links_of(pairs):
             conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.destinations)
             way = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
             assembly.rules[link] = way.rules
-            assembly.misfits |= {} if conversions else {link: str(self._ways[link])}
+            if not conversions:
+                assembly.misfits[link] = str(self._ways[link])
             for norm, path in way.folds.items():
                 additions.setdefault(norm, {})["with"] = {"fold_bias": path}
             for norm, ops in way.reorders.items():
@@ -87,6 +86,7 @@ class Assembler:
         origins = [origin for link in links for origin in link.origins]
         pairs = [pair for link in links for pair in link.pairs]
         modules = {source.role: target.layer.owner for target, source in pairs}
+        targets = [target.layer for target, _ in pairs]
         rule: FlatRule
         if any(isinstance(target.layer.module, nn.MultiheadAttention) for target, _ in pairs):
             is_one_module = modules.get("output") == join_keys(modules.get("query", ""), "out_proj")
@@ -111,15 +111,28 @@ class Assembler:
             is_plain = all(not {"ops", "rename", "omit", "constant"} & each.keys() for held in rules for each in held)
             if not is_plain or any(target.layer.has_bias != source.layer.has_bias for target, source in pairs):
                 return None
-            rule = _with_submodules(scope, modules)
-        return rule if self._fits_exactly(rule, origins, [target.layer for target, _ in pairs]) else None
+            fitting = (rule for rule in self._with_submodules(scope, modules) if self._fits(rule, origins, targets))
+            return next(fitting, None)
+        return rule if self._fits(rule, origins, targets) else None
+
+    def _with_submodules(self, scope: str, modules: dict[str, str]) -> Iterator[FlatRule]:
+        """A rule for each recipe that has sublayers in these roles. `modules` names the torch module of each role."""
+        for recipe in likeliest_first(RECIPES.values(), self._node(scope)):
+            usual = {sublayer.role: sublayer.module for sublayer in recipe.sublayers}
+            if not modules.keys() <= usual.keys():
+                continue
+            module, names = place_of({usual[role]: name for role, name in modules.items()})
+            renames = {name: own for name, own in names.items() if name != own}
+            for options in recipe.variants:
+                yield layer_rule([scope], [module], recipe.name, options, rename=renames)
+
+    def _node(self, path: str) -> Node:
+        nodes = (namespace.find(self._checkpoint.split(path)) for namespace in self._checkpoint.namespaces())
+        return next((node for node in nodes if node and node.leads_to_tensor()), Node())
 
     def _read(self, rule: FlatRule) -> dict[str, Any]:
-        route = self._checkpoint.split(listed(rule["from"])[0])
-        nodes = (namespace.find(route) for namespace in self._checkpoint.namespaces())
-        node = next((node for node in nodes if node and node.leads_to_tensor()), Node())
         try:
-            return read_with(rule["layer"], node, **rule.get("with", {}))
+            return read_with(rule["layer"], self._node(listed(rule["from"])[0]), **rule.get("with", {}))
         except (Misfit, ShapeError):
             return {}
 
@@ -127,9 +140,7 @@ class Assembler:
         taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
         return taken == {tensor for origin in origins for tensor in origin.tensors.values()}
 
-    def _fits_exactly(
-        self, rule: FlatRule, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]
-    ) -> bool:
+    def _fits(self, rule: FlatRule, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]) -> bool:
         wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}
         written, renames = {}, rule.get("rename", {})
         for name, value in self._read(rule).items():
@@ -140,11 +151,3 @@ class Assembler:
             else:
                 rule["omit"] = [*listed(rule.get("omit", [])), name]
         return written == wanted and self._takes_just(rule, origins)
-
-
-def _with_submodules(scope: str, modules: dict[str, str]) -> FlatRule:
-    module, names = place_of({_SUBMODULES[role]: name for role, name in modules.items()})
-    renames = {usual: own for usual, own in names.items() if usual != own}
-    if "depthwise" in names:
-        return layer_rule([scope], [module], "separable_conv", rename=renames)
-    return layer_rule([scope], [module], "attention", {"separate": True}, rename=renames)

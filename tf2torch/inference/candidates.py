@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from tf2torch.common.boxes import Shape
 from tf2torch.common.text import shared_depth
 from tf2torch.inference.layers import Link, SourceLayer, TargetLayer
@@ -18,7 +16,9 @@ from tf2torch.inference.reshaping import rearrange, reorder_blocks, reshapings
 from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes import Misfit, Supplied
+from tf2torch.recipes import RECIPES, Misfit, StoredLayer, Supplied
+from tf2torch.recipes.record import Options, Recipe, is_a
+from tf2torch.recipes.registry import is_indicated, likeliest_first, recipe_of_module, traits_of
 
 _NEUTRAL = {"bias": 0.0, "num_batches_tracked": 0}
 _COUNTER = "num_batches_tracked"
@@ -90,9 +90,9 @@ class Draft:
             if name == "bias" and len(self._link.pairs) == 1 and (norm := context.norm_after(origin)):
                 self.folds[norm] = self._loose[0].get("bias", origin.name)
             else:
-                advice = ". If a batch norm follows it, add `omit: bias`, and `fold_bias` there" * (
-                    name == "bias" and not context.is_recorded
-                )
+                advice = ""
+                if name == "bias" and not context.is_recorded:
+                    advice = ". If a batch norm follows it, add `omit: bias`, and `fold_bias` there"
                 return f"it has a {name}, and the torch layer has none{advice}"
         is_norm = origin.family == "batch_norm"
         missing = [name for name in keys if name not in shapes and name not in _NEUTRAL]
@@ -167,23 +167,17 @@ def _all_loose(origin: SourceLayer) -> dict[str, str]:
     return dict(zip(["bias"] if is_only_a_bias else ["weight", "bias"], origin.tensors, strict=False))
 
 
-_EQUATIONS = {
-    3: ["...i,ihd->...hd", "...hd,hdo->...o"],
-    4: ["...i,ithd->...thd"],
-}
-
-
 @dataclass
 class Candidate:
     rules: list[FlatRule]
-    doubt: str = ""  # what sets it apart from the first way
+    doubt: str = ""  # what sets it apart from the first candidate
     is_unlikely: bool = False  # taken only if recorded values prove it
     folds: dict[SourceLayer, str] = field(default_factory=dict)  # batch norms that must take in a bias, and its path
     reorders: dict[SourceLayer, Ops] = field(default_factory=dict)  # norms on the same flattened axis
 
 
 def candidates_of(link: Link, context: LayoutContext) -> list[Candidate]:
-    """The likeliest first. Raises Misfit, with the reason, if there is none."""
+    """The conversions that fit, the likeliest first. Raises Misfit, with the reason, if there is none."""
     if not link.is_whole or min(len(link.origins), len(link.destinations)) > 1:
         raise Misfit("the two models fuse these layers differently")
     reasons: list[tuple[int, str]] = []
@@ -202,44 +196,40 @@ def candidates_of(link: Link, context: LayoutContext) -> list[Candidate]:
 
 
 def _readings(origin: SourceLayer, destination: TargetLayer) -> Iterator[Reading]:
-    module = destination.module
     if origin.family != destination.family:
         return
-    if origin.family == "recurrent":
-        yield from _recurrent_readings(origin, destination)
-        return
-    einsums = [("einsum_dense", {"equation": equation}) for equation in _EQUATIONS.get(len(origin.shape), [])]
-    einsums = einsums[::-1] if origin.role == "output" else einsums
-    wanted: list[tuple[str, dict[str, Any]]]
-    if isinstance(module, nn.modules.conv._ConvNd):
-        plain = ["depthwise_conv", "conv"] if 1 < module.groups == module.in_channels else ["conv", "depthwise_conv"]
-        wanted = [(name, {}) for name in (["conv_transpose"] if module.transposed else [*plain, "dense"])]
-    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        wanted = [("embedding", {})]
-    elif isinstance(module, nn.GroupNorm):
-        wanted = [("group_norm", {})]
-    elif len(origin.members) == len(destination.members) == 1 and not destination.is_stock and not origin.cuts:
-        wanted = [("prelu", {"shared": False})]
-    else:
-        wanted = [("dense", {}), *einsums, ("conv", {}), ("depthwise_conv", {}), ("embedding", {})]
-        wanted += [("batch_norm", {}), ("layer_norm", {}), ("prelu", {}), ("prelu", {"shared": False})]
-    yield from (Reading(name, options) for name, options in wanted if name in origin.recipes)
+    layer, module = StoredLayer(origin.node), destination.module
+    for recipe in _recipes_for(origin, destination):
+        try:
+            variants = recipe.variants_for(layer, module) if recipe.variants_for else recipe.variants
+        except Misfit:
+            continue
+        placement = _placement(destination) if "cell" in recipe.options else {}
+        yield from (Reading(recipe.name, {**options, **placement}) for options in variants)
     is_a_kernel_twice = destination.is_stock and len(origin.shape) > 1 and len(origin.members) > 1
-    if not is_a_kernel_twice and not origin.cuts and not destination.cuts:
+    if origin.family != "recurrent" and not is_a_kernel_twice and not origin.cuts and not destination.cuts:
         yield Reading("", {})
 
 
-def _recurrent_readings(origin: SourceLayer, destination: TargetLayer) -> Iterator[Reading]:
-    place: dict[str, Any] = {"cell": True} if destination.members[0].endswith(("_ih", "_hh")) else {}
-    place |= {"index": destination.stage} if destination.stage else {}
-    place |= {"reverse": True} if destination.role == "backward" else {}
-    yield Reading("lstm", place)
-    settings = [getattr(destination.module, "reset_after", True)]
-    for reset_after in settings if isinstance(destination.module, nn.RNNBase | nn.RNNCellBase) else [True, False]:
-        is_shown = reset_after and any(name.endswith("bias") for name in origin.tensors)
-        yield Reading("gru", place if is_shown else {"reset_after": reset_after, **place})
-    yield Reading("rnn", place)
-    yield Reading("conv_lstm", {})
+def _recipes_for(origin: SourceLayer, destination: TargetLayer) -> list[Recipe]:
+    """Those of the source layer's recipes that the torch module can hold, the likeliest first."""
+    module, class_name = destination.module, type(destination.module).__name__
+    fitting = likeliest_first((RECIPES[name] for name in origin.recipes), origin.node, class_name, module)
+    own = recipe_of_module(module)
+    if origin.family != "plain" or (own and own.sublayers):
+        return fitting
+    if own:
+        return [recipe for recipe in fitting if is_a(module, (*recipe.modules, *recipe.also_in))]
+    if len(origin.members) == len(destination.members) == 1 and not origin.cuts:
+        # A lone parameter may be anything, in any layout, so it is copied unless something shows what it is.
+        return [r for r in fitting if not r.axes and is_indicated(r, origin.node, class_name, module)]
+    return fitting
+
+
+def _placement(destination: TargetLayer) -> Options:
+    is_cell = destination.members[0].endswith(("_ih", "_hh"))
+    place = {"cell": is_cell, "index": destination.stage, "reverse": destination.role == "backward"}
+    return {option: value for option, value in place.items() if value}
 
 
 def _variants(draft: Draft, link: Link, context: LayoutContext) -> Iterator[Candidate]:
@@ -247,12 +237,13 @@ def _variants(draft: Draft, link: Link, context: LayoutContext) -> Iterator[Cand
         return Candidate(draft.rules(**changes), doubt, is_unlikely, draft.folds)
 
     origin, destination, recipe = link.origins[0], link.destinations[0], draft.reading.recipe
-    is_transposed = hasattr(destination.module, "nf")  # transformers' Conv1D keeps TensorFlow's layout
+    is_transposed = traits_of(destination.module).keeps_layout
     first = len(draft.layouts) - 1 if is_transposed and recipe else 0
     yield way(layout=first)
     is_usual = is_transposed or (destination.is_stock and min(len(origin.shape), 3) == min(len(destination.shape), 3))
     for number in range(len(draft.layouts)):
-        yield from [way("the order of its axes", is_usual, layout=number)] if number != first else []
+        if number != first:
+            yield way("the order of its axes", is_usual, layout=number)
     if recipe == "lstm" and not any("recurrent" in name for name in origin.tensors):
         yield way("its forget bias", True, options={"forget_bias": 0})
     if recipe in ("lstm", "gru", "rnn") and not destination.stage:
@@ -267,7 +258,8 @@ def _variants(draft: Draft, link: Link, context: LayoutContext) -> Iterator[Cand
             yield found
         for start, shape in context.flattened_among_others(origin):
             yield way("whether it follows a Flatten", options={"flatten": shape, "flatten_start": start})
-        for channels in context.unflattened(origin) if len(link.pairs) == 1 else []:
+        widths = context.unflattened(origin) if len(link.pairs) == 1 else []
+        for channels in widths:
             found = way("how its output is reshaped", rows=_channels_first(channels))
             found.reorders = dict.fromkeys(context.norms_beside(origin, is_after=True), _channels_first(channels))
             yield found
@@ -288,7 +280,9 @@ def _fused_orders(link: Link, context: LayoutContext, shape: Shape) -> Iterator[
     if parts == 1 and len(shape) == 2 and shape[0] == 3 * shape[1] and context.head_counts(origin, shape[1]):
         parts, orders = 3, [reorder_blocks(list(order)) for order in permutations(range(3))]
         yield from orders[1:]
-    for heads in context.head_counts(origin, shape[0] // parts) if parts > 1 else []:
+    if parts == 1:
+        return
+    for heads in context.head_counts(origin, shape[0] // parts):
         for order in orders:
             if len(link.origins) == 1:
                 yield [rearrange("(h t d) ... -> (t h d) ...", h=heads, t=parts), *order]

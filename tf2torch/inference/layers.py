@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.common.boxes import Shape
+from tf2torch.recipes.record import Family
 
-Family = Literal["plain", "batch_norm", "recurrent"]
 QKV = ("query", "key", "value")
 
 
@@ -27,11 +27,11 @@ class Layer:
     stage: int = 0  # its turn among the layers that one op runs
     cuts: tuple[int, ...] = ()  # the rows of each part, if it fuses several layers of the other model
     part_sizes: tuple[int, ...] = ()  # where the parts take inputs of different widths
-    hints: tuple[int, ...] = ()  # those that name it
+    hints: tuple[int, ...] = ()  # the numbers of the hints that name it
 
     @property
     def members(self) -> list[str]:
-        """What a run calls its tensors."""
+        """The names of its tensors in a recorded run."""
         raise NotImplementedError
 
     @property
@@ -72,7 +72,7 @@ class TargetLayer(Layer):
 
 @dataclass(eq=False)
 class Part:
-    layer: Any  # an Origin or a Destination
+    layer: Any  # a SourceLayer or a TargetLayer
     index: int = 0
     before: list[Part] = field(default_factory=list, repr=False)  # only those not reached through another of them
     after: list[Part] = field(default_factory=list, repr=False)
@@ -136,7 +136,7 @@ class Link:
 
 
 def links_of(pairs: Pairs) -> list[Link]:
-    """In the torch model's execution order."""
+    """Group the pairs that share a layer, in the torch model's execution order."""
     touching: dict[object, list[Part]] = {}
     for target, source in pairs.items():
         for layer in (target.layer, source.layer):

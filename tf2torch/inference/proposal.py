@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from tf2torch.common.specs import Value
 from tf2torch.mapping.document import VERSION, Document
-from tf2torch.mapping.grammar import Reader, read_steps
+from tf2torch.mapping.grammar import Reader, options_of, read_steps
 from tf2torch.mapping.ops import Step
 from tf2torch.mapping.patterns import escape_path
 from tf2torch.mapping.templates import Template, escape_key
-from tf2torch.mapping.yaml_tree import Value
-from tf2torch.recipes import RECIPES
 
 NAME = "inferred mapping"
 PATH_OPTION = "fold_bias"  # the one option of a recipe that is a path
@@ -123,7 +122,7 @@ def flat_document(rules: Iterable[FlatRule], ignore: Iterable[str] = ()) -> Docu
 
 def recipe_arguments(recipe: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """What the recipe is called with when a rule has these options under `with`. None of them may be a path."""
-    given = RECIPES[recipe].options.read(_value(options), "with")
+    given = options_of(recipe).read(_value(options), "with")
     return {name: value.render({}, {}) if isinstance(value, Template) else value for name, value in given.items()}
 
 

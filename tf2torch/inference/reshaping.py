@@ -7,6 +7,7 @@ from typing import Any
 
 from tf2torch.common.boxes import Shape
 from tf2torch.inference.proposal import Ops
+from tf2torch.recipes.convolutions import CONV
 
 _AXES = "abcdefghijkl"
 
@@ -16,7 +17,10 @@ def rearrange(pattern: str, **sizes: int) -> dict[str, Any]:
 
 
 def reshapings(shape: Shape, wanted: Shape, may_permute: bool) -> list[Ops]:
-    """Each gives other values. Axes of size 1 come and go freely, but the others move only with `may_permute`."""
+    """The ops that give the wanted shape, each with the values in another order.
+
+    Axes of size 1 come and go freely, but the others move only with `may_permute`.
+    """
     if prod(shape) != prod(wanted):
         return []
     if not may_permute and min(len(shape), len(wanted)) > 1 and shape[0] != wanted[0]:
@@ -37,7 +41,7 @@ def _usual_orders(rank: int) -> list[tuple[int, ...]]:
     if rank < 2:
         return [axes]
     first, middle, last = axes[0], axes[1:-1], axes[-1]
-    kernel_orders = [(last, axes[-2], *axes[:-2]), (*axes[2:], axes[1], first)]
+    kernel_orders = [CONV.order(rank), tuple(map(CONV.order(rank).index, axes))]  # to torch's layout, and back
     return [axes, *kernel_orders, (last, first, *middle), (first, last, *middle), (*axes[1:], first)]
 
 
@@ -48,7 +52,7 @@ def _between_dense_and_conv(shape: Shape, wanted: Shape) -> list[Ops]:
         return []
     spatial = "dhw"[5 - len(long) :]
     axes, sizes = " ".join(spatial), dict(zip(spatial, long[2:], strict=True))
-    merged = [f"o ({axes} i)", f"o (i {axes})"][: 1 + (long[1] > 1)]
+    merged = [f"o ({axes} i)", f"o (i {axes})"] if long[1] > 1 else [f"o ({axes} i)"]
     if short is shape:
         return [[rearrange(f"{flat} -> o i {axes}", **sizes)] for flat in merged]
     return [[rearrange(f"o i {axes} -> {flat}")] for flat in merged]

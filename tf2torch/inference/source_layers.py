@@ -1,4 +1,4 @@
-"""The source's layers, told by what they hold and by what the file's ops say of them."""
+"""The source's layers, recognised by what they hold and by what the file's ops say of them."""
 
 from __future__ import annotations
 
@@ -6,23 +6,25 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf2torch import recipes
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
 from tf2torch.inference.layers import SourceLayer, total_size
 from tf2torch.inference.proposal import recipe_arguments
 from tf2torch.inference.weight_groups import WeightGroup, weight_groups
-from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes.attention import PROJECTIONS
-from tf2torch.recipes.layer import BIAS, KERNEL
-from tf2torch.recipes.recurrent import BACKWARD, FORWARD
+from tf2torch.recipes import StoredLayer, Supplied
+from tf2torch.recipes.record import Family, Recipe
+from tf2torch.recipes.registry import RECIPES, tensors_taken
+from tf2torch.recipes.spellings import BACKWARD, BETA, BIAS, FORWARD, KERNEL, OWN_STATISTICS, RECURRENT_KERNEL, TF1_CELL
 
-KERNEL_RECIPES = ("dense", "conv", "depthwise_conv", "conv_transpose", "einsum_dense", "embedding")
-_RECURRENT_RECIPES = ("lstm", "gru", "rnn", "conv_lstm")
-_TF1_CELL = re.compile(r".*(lstm|gru|rnn)_?cell(_\d+)?", re.IGNORECASE)
-_ROLES = dict(zip(("query", "key", "value", "output"), PROJECTIONS.values(), strict=True))
-_STATISTICS = {"running_mean": "mean", "running_var": "var", "weight": "gamma|scale", "bias": "beta|offset|shift"}
+
+def _recipes(family: Family) -> list[Recipe]:
+    """Those that take a single layer. The assembler joins the sublayers of the others."""
+    return [recipe for recipe in RECIPES.values() if recipe.family == family and not recipe.sublayers]
+
+
+def _kernel_recipes() -> tuple[str, ...]:
+    return tuple(recipe.name for recipe in _recipes("plain") if recipe.axes)
 
 
 def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool]) -> list[SourceLayer]:
@@ -35,9 +37,9 @@ def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], 
     return as_stated(checkpoint, origins)
 
 
-def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | recipes.Supplied]:
+def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | Supplied]:
     """What a rule with this recipe and these options, as a mapping file gives them, would make."""
-    return dict(recipes.RECIPES[recipe].convert(recipes.Layer(node), **recipe_arguments(recipe, options)))
+    return dict(RECIPES[recipe].convert(StoredLayer(node), **recipe_arguments(recipe, options)))
 
 
 def node_of(tensor: Tensor) -> Node:
@@ -54,12 +56,11 @@ class _Reader:
 
     def origins(self) -> Iterator[SourceLayer]:
         yield from self._recurrent()
-        yield from self._by_recipe("batch_norm")
+        yield from self._by_recipes("batch_norm")
         yield from self._separable()
         yield from self._kernel()
         yield from self._loose_statistics()
-        for recipe in ("layer_norm", "prelu", "embedding", "depthwise_conv"):
-            yield from self._by_recipe(recipe)
+        yield from self._by_recipes("plain")
         for tensor in list(self._left):
             yield self._bare(tensor)
 
@@ -73,31 +74,30 @@ class _Reader:
         return SourceLayer(**{"shape": tensors[0].shape, "size": tensors[0].size, **place, **known}, tensors=held)
 
     def _bare(self, tensor: Tensor, *others: Tensor, **known: Any) -> SourceLayer:
-        name, fitting = self._left[tensor], KERNEL_RECIPES if len(tensor.shape) > 1 else ()
+        name, fitting = self._left[tensor], _kernel_recipes() if len(tensor.shape) > 1 else ()
         place = {"name": name, "route": tuple(self._checkpoint.split(name)), "node": node_of(tensor)}
         return self._take([tensor, *others], **{**place, "recipes": fitting, **known})
 
-    def _by_recipe(self, recipe: str) -> Iterator[SourceLayer]:
-        try:
-            made = read_with(recipe, self._node) if self._left else {}
-        except (recipes.Misfit, ShapeError):
-            made = {}
-            if recipe == "prelu" and (alpha := self._child(("alpha", "alphas"))):  # one slope for each position
-                yield self._take([alpha], recipes=(recipe,))
-        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
-        if used and all(tensor in self._left for tensor in used):
-            fitting = {"layer_norm": ("layer_norm", "group_norm"), "embedding": ("embedding", "dense")}
-            yield self._take(
-                used,
-                recipes=fitting.get(recipe, (recipe,)),
-                family="batch_norm" if recipe == "batch_norm" else "plain",
-                has_bias=isinstance(made.get("bias"), Expr),
-            )
+    def _taken_by(self, recipe: Recipe) -> list[Tensor]:
+        """The tensors that the recipe takes, unless another layer has one of them already."""
+        for options in recipe.variants:
+            if self._left and (used := tensors_taken(recipe.name, self._node, **options)):
+                return used if all(tensor in self._left for tensor in used) else []
+        return []
+
+    def _by_recipes(self, family: Family) -> Iterator[SourceLayer]:
+        """The recipe that takes the most tensors goes first. All that take the same ones are candidates."""
+        taken = {recipe.name: self._taken_by(recipe) for recipe in _recipes(family)}
+        for used in sorted(taken.values(), key=len, reverse=True):
+            if used and all(tensor in self._left for tensor in used):
+                fitting = tuple(name for name, same in taken.items() if same == used)
+                has_bias = self._child((*BIAS, *BETA)) in used
+                yield self._take(used, recipes=fitting, family=family, has_bias=has_bias)
 
     def _recurrent(self) -> Iterator[SourceLayer]:
-        is_cell = bool(self._route and _TF1_CELL.fullmatch(self._route[-1])) or "gates" in self._node.children
+        is_cell = bool(self._route and TF1_CELL.fullmatch(self._route[-1])) or "gates" in self._node.children
         kernels = [tensor for tensor, name in self._left.items() if len(tensor.shape) > 1 and not name.endswith("bias")]
-        if kernels and (is_cell or self._child(("recurrent_kernel",))):
+        if kernels and (is_cell or self._child((RECURRENT_KERNEL,))):
             role, compound = "", ""
             for depth, segment in enumerate(self._route):
                 for direction, pattern in (("forward", FORWARD), ("backward", BACKWARD)):
@@ -106,15 +106,10 @@ class _Reader:
             tensors = list(dict.fromkeys([*kernels, *self._left]))
             size = total_size(kernel.shape for kernel in kernels)
             known = {"size": size, "role": role, "compound": compound}
-            yield self._take(tensors, family="recurrent", recipes=_RECURRENT_RECIPES, **known)
+            yield self._take(tensors, family="recurrent", recipes=tuple(r.name for r in _recipes("recurrent")), **known)
 
     def _separable(self) -> Iterator[SourceLayer]:
-        try:
-            made = read_with("separable_conv", self._node) if self._left else {}
-        except (recipes.Misfit, ShapeError):
-            return
-        used = [tensor for value in made.values() if isinstance(value, Expr) for tensor in value.sources()]
-        if used and all(tensor in self._left for tensor in used):
+        if used := self._taken_by(RECIPES["separable_conv"]):
             loose = {"bias": self._left[used[2]]} if used[2:] else {}
             yield self._bare(used[0], recipes=("depthwise_conv",), role="depthwise", compound=self._scope)
             yield self._bare(*used[1:], role="pointwise", compound=self._scope, loose=loose, has_bias=bool(loose))
@@ -122,18 +117,20 @@ class _Reader:
     def _kernel(self) -> Iterator[SourceLayer]:
         kernel, bias = self._child(KERNEL), self._child(BIAS)
         if kernel and len(kernel.shape) > 1:
-            role = next((role for role, names in _ROLES.items() if self._route[-1:] and self._route[-1] in names), "")
+            sublayers = (sublayer for recipe in RECIPES.values() for sublayer in recipe.sublayers)
+            role = next((one.role for one in sublayers if self._route and self._route[-1] in one.scopes), "")
             is_attention = role and len(kernel.shape) > 2
             compound = self._checkpoint.separator.join(self._route[:-1]) if is_attention else ""
             known = {"role": role if is_attention else "", "compound": compound, "has_bias": bool(bias)}
-            yield self._take([kernel, *filter(None, [bias])], recipes=KERNEL_RECIPES, **known)
+            yield self._take([kernel, *filter(None, [bias])], recipes=_kernel_recipes(), **known)
 
     def _loose_statistics(self) -> Iterator[SourceLayer]:
         """A batch norm written by hand, or Keras' Normalization."""
         found: dict[str, Tensor] = {}
-        for name, pattern in _STATISTICS.items():
+        for name, pattern in OWN_STATISTICS.items():
             named = [t for t, spelled in self._left.items() if re.search(pattern, self._checkpoint.split(spelled)[-1])]
-            found |= {name: named[0]} if len(named) == 1 else {}
+            if len(named) == 1:
+                found[name] = named[0]
         is_one_layer = len(set(found.values())) == len(found) and len({t.shape for t in found.values()}) == 1
         if is_one_layer and {"running_mean", "running_var"} <= found.keys():
             loose = {name: self._left[tensor] for name, tensor in found.items()}
@@ -149,7 +146,7 @@ def _measure(origin: SourceLayer, is_depthwise: Callable[[Tensor], bool]) -> Non
         origin.rows = others[0].size
     elif origin.recipes[0] == "embedding" or main.layout in ("OI", "OHWI"):
         origin.rows = shape[0]
-    elif origin.role in ("query", "key", "value", "depthwise") or (len(shape) > 2 and is_depthwise(main)):
+    elif origin.role not in ("", "output", "pointwise") or (len(shape) > 2 and is_depthwise(main)):
         origin.rows = shape[-2] * shape[-1]
     else:
         origin.rows = shape[-1]

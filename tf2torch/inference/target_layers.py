@@ -1,8 +1,7 @@
-"""The torch model's layers, told by their modules' types, or else by what they hold."""
+"""The torch model's layers, recognised by their modules' types, or else by what they hold."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from math import prod
 from typing import Any
@@ -12,12 +11,10 @@ from torch import nn
 from tf2torch.frontends.torch.state import describe
 from tf2torch.inference.layers import TargetLayer, total_size
 from tf2torch.mapping.conversion import join_keys
+from tf2torch.recipes.registry import traits_of
+from tf2torch.recipes.spellings import OWN_BIAS, OWN_WEIGHT, RECURRENT_KEY
 
-_RECURRENT = re.compile(r"(weight_ih|weight_hh|weight_hr|bias_ih|bias_hh)(?:_l(\d+)(_reverse)?)?")
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-_MAIN = ("weight", "kernel", "w", "W", "weights", "gamma", "scale", "g", "a_2", "alpha")
-_BIAS = ("bias", "b", "biases", "beta", "shift", "offset", "b_2")
-_STOCK = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag, nn.MultiheadAttention, nn.PReLU)
 
 
 def find_target_layers(model: nn.Module) -> list[TargetLayer]:
@@ -38,6 +35,7 @@ def find_target_layers(model: nn.Module) -> list[TargetLayer]:
 class _Reader:
     def __init__(self, modules: dict[str, nn.Module], owner: str, shapes: dict[str, Any]) -> None:
         self._owner, self._left, self._module = owner, shapes, modules.get(owner)
+        self._traits = traits_of(self._module)
         self._is_projection = isinstance(modules.get(owner.rpartition(".")[0]), nn.MultiheadAttention) and bool(owner)
 
     def destinations(self) -> Iterator[TargetLayer]:
@@ -47,12 +45,12 @@ class _Reader:
         if {"running_mean", "running_var"} <= self._left.keys():
             names = {name: name for name in ("running_mean", *_BATCH_NORM) if name in self._left}
             yield self._take(names, family="batch_norm")
-        main, bias = (next((name for name in names if name in self._left), None) for names in (_MAIN, _BIAS))
+        main, bias = (next((name for name in names if name in self._left), None) for names in (OWN_WEIGHT, OWN_BIAS))
         if main:
             shape = self._left[main]
             is_its_bias = bias and prod(self._left[bias]) in (*shape, prod(shape))
             known: dict[str, Any] = {"role": "output", "stage": 1} if self._is_projection else {}
-            known["rows"] = shape[hasattr(self._module, "nf")] if shape else 0  # transformers' Conv1D is transposed
+            known["rows"] = shape[1 if self._traits.keeps_layout else 0] if shape else 0
             yield self._take({"weight": main, **({"bias": str(bias)} if is_its_bias else {})}, **known)
         for name in list(self._left):
             yield self._take({"weight": name}, name=join_keys(self._owner, name))
@@ -63,7 +61,7 @@ class _Reader:
         shape, name = next(iter(shapes.values())), known.pop("name", self._owner or next(iter(keys.values())))
         known = {"shape": shape, "size": prod(shape), "route": tuple(name.split(".")), **known}
         place = {"name": name, "module": self._module, "owner": self._owner}
-        known["is_stock"] = isinstance(self._module, _STOCK) and name == (self._owner or name)
+        known["is_stock"] = self._traits.axes is not None and name == (self._owner or name)
         return TargetLayer(**place, **known, keys=keys, shapes=shapes, has_bias="bias" in keys)
 
     def _attention(self) -> TargetLayer:
@@ -77,7 +75,7 @@ class _Reader:
     def _recurrent(self) -> Iterator[TargetLayer]:
         cells: dict[tuple[str | None, bool], dict[str, str]] = {}
         for name in self._left:
-            if found := _RECURRENT.fullmatch(name):
+            if found := RECURRENT_KEY.fullmatch(name):
                 cells.setdefault((found[2], bool(found[3])), {})[found[1]] = name
         has_two_directions = any(is_reverse for _, is_reverse in cells)
         for (depth, is_reverse), names in cells.items():
@@ -85,7 +83,7 @@ class _Reader:
                 names["bias"] = "bias"
             size = total_size(self._left[name] for standard, name in names.items() if standard.startswith("weight"))
             role = ("backward" if is_reverse else "forward") if has_two_directions else ""
-            place = f" (layer {depth}{', reverse' * is_reverse})" if len(cells) > 1 else ""
+            place = f" (layer {depth}{', reverse' if is_reverse else ''})" if len(cells) > 1 else ""
             route = (*self._owner.split("."), *([str(depth)] if len(cells) > 1 else []))
             known = {"name": self._owner + place, "route": route, "stage": int(depth or 0)}
             yield self._take(names, family="recurrent", size=size, role=role, **known)

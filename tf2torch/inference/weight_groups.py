@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.keras_names import default_kind, is_layer_number
-
-_INNER = ("cell", "forward_layer", "backward_layer")
-_PARTS_OF_A_CELL = ("gates", "candidate", "projection")
+from tf2torch.recipes.spellings import PARTS_OF_A_CELL, RECURRENT_ATTRIBUTES
 
 
 @dataclass(eq=False)
@@ -25,7 +23,7 @@ def weight_groups(checkpoint: Checkpoint) -> list[WeightGroup]:
     for tensor in weights:
         spelled = _spelling(checkpoint, tensor, has_one_root=len(roots) == 1)
         route = checkpoint.split(spelled)[:-1]
-        if len(route) > 1 and route[-1] in _PARTS_OF_A_CELL and "cell" in route[-2]:
+        if len(route) > 1 and route[-1] in PARTS_OF_A_CELL and "cell" in route[-2]:
             route.pop()
         node = _node_holding(checkpoint, route, checkpoint.split(spelled), tensor)
         scope = checkpoint.separator.join(route)
@@ -42,7 +40,7 @@ def _spelling(checkpoint: Checkpoint, tensor: Tensor, has_one_root: bool) -> str
                 return alias
     if route[-1].isdigit() and (node := next(checkpoint.namespaces()).find(route)):
         route = list(node.route())  # through the layer that holds it, where the key only lists it
-    scopes = [segment for segment in route[:-1] if segment not in _INNER]
+    scopes = [segment for segment in route[:-1] if segment not in RECURRENT_ATTRIBUTES]
     is_numbered = route[-1].isdigit() or bool(scopes and is_layer_number(scopes[-1]))
     if any(map(is_layer_number, scopes)):
         is_numbered = is_numbered or not any(map(default_kind, name[-2:-1]))

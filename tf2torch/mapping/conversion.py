@@ -13,9 +13,9 @@ from tf2torch.mapping.templates import CaptureError
 from tf2torch.plan import Remarks, Target, build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes import RECIPES, Layer, Misfit, Supplied
+from tf2torch.recipes import RECIPES, Misfit, StoredLayer, Supplied
+from tf2torch.recipes.registry import likeliest_first, tensors_taken
 
-_COMMON = ("dense", "conv", "batch_norm", "layer_norm")
 MAX_CHAINED_OPS = 250  # each takes a few frames of the stack
 MAX_PIECES = 100_000
 
@@ -38,15 +38,9 @@ def convert(
 
 def fitting_recipes(node: Node) -> list[str]:
     """The recipes that would take every weight of this layer."""
-    weights, fitting = {tensor for tensor in node.tensors() if tensor.role == "weight"}, []
-    for name, recipe in sorted(RECIPES.items(), key=lambda item: item[0] not in _COMMON):
-        try:
-            made = recipe.convert(Layer(node)).values()
-        except (Misfit, ShapeError):
-            continue
-        if weights <= {tensor for value in made if isinstance(value, Expr) for tensor in value.sources()}:
-            fitting.append(name)
-    return fitting
+    weights = {tensor for tensor in node.tensors() if tensor.role == "weight"}
+    ranked = likeliest_first(RECIPES.values(), node)
+    return [r.name for r in ranked if (taken := tensors_taken(r.name, node)) and weights.issubset(taken)]
 
 
 def _whole_tensor(node: Node) -> Expr:
@@ -62,7 +56,7 @@ def _convert_layer(
     rule: Rule, nodes: Sequence[Node], keys: Sequence[str], source: str, options: Mapping[str, Any]
 ) -> list[Target]:
     remarks = Remarks()
-    layers = [RECIPES[rule.layer].convert(Layer(node, remarks), **options) for node in nodes]
+    layers = [RECIPES[rule.layer].convert(StoredLayer(node, remarks), **options) for node in nodes]
     names = list(layers[0])
     for name in [*rule.omit, *(rule.steps if isinstance(rule.steps, dict) else ())]:
         if name not in names and name.rpartition(".")[2] != "bias":  # any layer may be built without a bias

@@ -5,18 +5,31 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from tf2torch.common import specs
 from tf2torch.common.dtypes import DTYPES
-from tf2torch.mapping import specs
+from tf2torch.common.specs import (
+    BOOLEAN,
+    COUNT,
+    NUMBER,
+    TEXT,
+    DictOf,
+    Either,
+    Later,
+    ListOf,
+    Malformed,
+    Record,
+    Schema,
+    Value,
+)
 from tf2torch.mapping.document import VERSION, Document, Layout, Rule, Split
 from tf2torch.mapping.ops import DTYPE, OPS, Step
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import malformed
-from tf2torch.mapping.specs import BOOLEAN, COUNT, NUMBER, TEXT, DictOf, Either, Later, ListOf, Record, Schema
 from tf2torch.mapping.templates import Template
-from tf2torch.mapping.yaml_tree import Malformed, Value
 from tf2torch.plan import build
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import RECIPES
+from tf2torch.recipes.layer import OTHER_LAYER, TEMPLATE
 
 _OP = Record({name: op.argument for name, op in OPS.items()}, help={name: op.help for name, op in OPS.items()})
 _OPS = ListOf(Later({"$ref": "#/$defs/op"}))
@@ -108,13 +121,21 @@ _FILE = Record(
 )
 
 
+def options_of(recipe: str) -> Record:
+    options = dict(RECIPES[recipe].options)
+    for name, spec in options.items():
+        if spec is TEMPLATE or spec is OTHER_LAYER:
+            options[name] = specs.text(Template if spec is TEMPLATE else Pattern)
+    return Record(options)
+
+
 def json_schema() -> Schema:
     options = [
         {
             "if": {"properties": {"layer": {"const": name}}, "required": ["layer"]},
-            "then": {"properties": {"with": recipe.options.schema()}},
+            "then": {"properties": {"with": options_of(name).schema()}},
         }
-        for name, recipe in RECIPES.items()
+        for name in sorted(RECIPES)
     ]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -201,7 +222,7 @@ class Reader:
             sources=given.get("from") or ([Pattern(".")] if "block" in given else []),
             targets=given.get("to") or [Template(".")],
             layer=layer,
-            options=RECIPES[layer].options.read(given["with"], "with") if "with" in given else {},
+            options=options_of(layer).read(given["with"], "with") if "with" in given else {},
             block=given.get("block", ""),
             constant=_constant(given["constant"], value.line) if "constant" in given else None,
             steps=read_steps(ops) if isinstance(ops, list) else {key: read_steps(ops[key]) for key in ops},

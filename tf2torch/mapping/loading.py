@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 
 from tf2torch.common.errors import MappingError
+from tf2torch.common.specs import Malformed, Value
 from tf2torch.common.text import did_you_mean, nearest
 from tf2torch.mapping import yaml_tree
 from tf2torch.mapping.document import Document
 from tf2torch.mapping.grammar import Reader
 from tf2torch.mapping.problems import SHOWN_OF_A_KIND, malformed, mapping_error
-from tf2torch.mapping.yaml_tree import Malformed, Value
 
 MAX_FILE_SIZE = 64 << 20
 MAX_INCLUDE_DEPTH = 16

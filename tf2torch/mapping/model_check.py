@@ -12,6 +12,7 @@ from tf2torch.common.dtypes import Array, DType
 from tf2torch.common.text import count, group_paths, nearest, some
 from tf2torch.mapping.problems import Problem
 from tf2torch.plan import Plan, Target
+from tf2torch.recipes import RECIPES
 
 _SUGGESTED = 3
 
@@ -77,8 +78,9 @@ def _resolve_ties(plan: Plan, model: Mapping[str, Parameter]) -> None:
     copied = []
     for keys in groups.values():
         first = next((plan.targets[key] for key in keys if key in plan.targets), None)
-        for key in keys if first else []:
-            assert first is not None
+        if first is None:
+            continue
+        for key in keys:
             if key not in plan.targets:
                 plan.targets[key] = replace(first, key=key, steps=(*first.steps, f"tied to {first.key}"))
                 copied.append(f"{key} (from {first.key})")
@@ -90,7 +92,8 @@ def _resolve_ties(plan: Plan, model: Mapping[str, Parameter]) -> None:
 
 def _compare(target: Target, expected: Parameter) -> Problem | None:
     value, becomes = target.value, f"{target.origin} becomes {target.key}"
-    for name, (needed, fix) in target.remarks.settings.items() if target.remarks else ():
+    settings = target.remarks.settings if target.remarks else {}
+    for name, (needed, fix) in settings.items():
         if expected.settings.get(name, needed) != needed:
             return Problem(target.where, (f"{target.source}: {fix}",), "module", target.key)
     if value.shape != expected.shape:
@@ -106,11 +109,9 @@ def _compare(target: Target, expected: Parameter) -> Problem | None:
 def _shape_fix(target: Target, expected: Shape) -> str:
     shape, rank = target.value.shape, len(expected)
     if not target.steps and len(shape) == rank:
-        if rank == 2 and shape[::-1] == expected:
-            return 'Add `layer: dense`, or `rearrange: "i o -> o i"`.'
-        if 3 <= rank <= 5 and (shape[-1], shape[-2], *shape[:-2]) == expected:
-            spatial = " ".join("dhw"[5 - rank :])
-            return f'Add `layer: conv`, or `rearrange: "{spatial} i o -> o i {spatial}"`.'
+        recipe = RECIPES["dense" if rank == 2 else "conv"]
+        if recipe.axes and 2 <= rank <= 5 and tuple(shape[axis] for axis in recipe.axes.order(rank)) == expected:
+            return f'Add `layer: {recipe.name}`, or `rearrange: "{recipe.axes.pattern(rank)}"`.'
     if sorted(shape) == sorted(expected) and rank <= 6:
         orders = [o for o in permutations(range(rank)) if tuple(shape[axis] for axis in o) == expected]
         if len(orders) == 1:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tf2torch.common import specs
 from tf2torch.common.dtypes import DTYPES, TORCH_DTYPES, DType, parse_dtype
+from tf2torch.common.specs import COUNT, INTEGER, NUMBER, SIZE, TEXT, DictOf, Either, ListOf, Record, Spec
 from tf2torch.common.text import did_you_mean
-from tf2torch.mapping import specs
-from tf2torch.mapping.specs import COUNT, INTEGER, NUMBER, SIZE, TEXT, DictOf, Either, ListOf, Record, Spec
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tf2torch.checkpoint import Node
 from tf2torch.checkpoint.keras_names import is_layer_number
 from tf2torch.checkpoint.namespace import Signposts, is_bookkeeping
-from tf2torch.mapping.specs import Invalid
+from tf2torch.common.specs import Invalid
 from tf2torch.mapping.templates import CaptureError, Captures, Field, Formula, Tables, escape_key, tokenize
 from tf2torch.mapping.wildcards import Landmark, Matcher, RouteIndex, Wild
 

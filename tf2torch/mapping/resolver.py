@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.view import MAX_PATH_DEPTH
+from tf2torch.common.specs import Invalid
 from tf2torch.common.text import nearest
 from tf2torch.mapping.patterns import Match, Pattern, Search, escape_path
-from tf2torch.mapping.specs import Invalid
 from tf2torch.mapping.templates import CaptureError, Captures, Tables
 from tf2torch.mapping.wildcards import RouteIndex
 

@@ -17,7 +17,7 @@ from tf2torch.mapping.stated_biases import with_bias
 from tf2torch.mapping.templates import CaptureError, Captures, Template
 from tf2torch.plan import Target
 from tf2torch.plan.build import ShapeError
-from tf2torch.recipes import Layer, Misfit
+from tf2torch.recipes import Misfit, StoredLayer
 
 MAX_BLOCK_DEPTH = 100
 MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the source again
@@ -195,7 +195,7 @@ class RuleWalker:
                 found = next(self._resolver.matches(given, scope, match.captures), [])
                 if len(found) != 1:
                     return Outcome(unmatched=[(rule, given, scope, match.captures)], matched={rule})
-                options[name] = Layer(found[0].node)
+                options[name] = StoredLayer(found[0].node)
         try:
             keys = self._keys(rule, scope, match)
         except CaptureError:

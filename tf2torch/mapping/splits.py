@@ -18,6 +18,7 @@ from tf2torch.plan.arithmetic import Cast, Combine
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.plan.layout import Concat, Permute, Reshape, Take
+from tf2torch.recipes import RECIPES
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def _check_direction(split: Split, target: Target, axis: int, plan: Plan) -> Non
     if not split.kind or split.axis is not None or target.value.ndim < 2:
         return
     wanted = f"`split: {split.kind}` should cut the layer's {'inputs' if split.kind == 'row' else 'outputs'}"
-    if target.layer in ("embedding", "conv_transpose"):
+    axes = RECIPES[target.layer].axes if target.layer else None
+    if axes and axes.output_axis:
         raise ShapeError(
             f"{wanted}, but `{target.layer}` writes its inputs along axis 0 and its outputs along axis 1, "
             "unlike a Linear. Say which `axis` to cut."

@@ -15,7 +15,7 @@ from tf2torch.plan import Plan, build
 
 
 class StatedBiases:
-    """By kernel. A bias of zeros stands for none, so it needs no rule."""
+    """Each kernel's bias. A bias of zeros stands for none, so it needs no rule."""
 
     def __init__(self, checkpoint: Checkpoint, spoken_for: Collection[Tensor]) -> None:
         plain = (layer for layer in checkpoint.stated_layers if not layer.is_recurrent)
@@ -26,8 +26,10 @@ class StatedBiases:
         self.needless = {*self.zeros.values(), *replaced}
 
     def supply_zeros(self, plan: Plan, model: Mapping[str, Parameter]) -> None:
-        """Where the torch layer has a bias all the same."""
-        for key, target in list(plan.targets.items()) if self.zeros else ():
+        """Write zeros where the torch layer has a bias all the same."""
+        if not self.zeros:
+            return
+        for key, target in list(plan.targets.items()):
             bias, kernels = f"{key.removesuffix('weight')}bias", target.value.sources()
             is_wanted = bias in model and bias not in plan.targets
             if is_wanted and target.layer and kernels and all(kernel in self.zeros for kernel in kernels):

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tf2torch.common.specs import Invalid
 from tf2torch.common.text import did_you_mean
-from tf2torch.mapping.specs import Invalid
 
 Captures = Mapping[str, str]
 Tables = Mapping[str, Mapping[str, str]]

@@ -8,29 +8,15 @@ from __future__ import annotations
 
 import codecs
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from tf2torch.common.specs import Malformed, Value
+
 MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 1_000_000
 _TOO_DEEP = f"the file nests more than the limit of {MAX_DEPTH} levels."
-
-
-class Malformed(Exception):
-    """One or more (line, message) mistakes in how the file is written."""
-
-    def __init__(self, *mistakes: tuple[int, str]) -> None:
-        self.mistakes = mistakes
-
-
-@dataclass(slots=True)
-class Value:
-    line: int
-    content: str | list[Value] | dict[str, Value] | None
-    size: int = 1  # with aliases expanded
-    depth: int = 0
 
 
 def decode(data: bytes) -> str:

@@ -5,14 +5,12 @@ bi/forward_lstm/lstm_cell/kernel         bi/forward_layer/kernel
 rnn/stacked_rnn_cells/gru_cell/kernel    rnn/cells/0/kernel
 """
 
-import re
 from collections.abc import Sequence
 
 from tf2torch.checkpoint import Node, Tensor
 from tf2torch.common.text import natural_key
+from tf2torch.recipes.spellings import CELL, RECURRENT_KERNEL, STACK
 
-_CELL = re.compile(r".*_cell(_\d+)?")
-_STACK = re.compile(r"stacked_rnn_cells(_\d+)?")
 _MAX_SCOPES = 64
 
 
@@ -30,9 +28,9 @@ def _respell_sublayers(scope: Node) -> None:
     inner = scope.children
     if len(inner) == 1:
         ((name, only),) = inner.items()
-        if _CELL.fullmatch(name) and "recurrent_kernel" in only.children:
+        if CELL.fullmatch(name) and RECURRENT_KERNEL in only.children:
             only.name = ""
-        elif _STACK.fullmatch(name) and _in_creation_order(list(only.children)):
+        elif STACK.fullmatch(name) and _in_creation_order(list(only.children)):
             only.name = "cells"
             for position, cell in enumerate(only.children.values()):
                 if cell.children:
@@ -51,13 +49,13 @@ def _is_bidirectional(scope: Node) -> bool:
 def _in_creation_order(cells: list[str]) -> bool:
     """Some containers list frozen cells last. Keras' own numbering gives that away."""
     by_class: dict[str, list[str]] = {}
-    for cell in filter(_CELL.fullmatch, cells):
+    for cell in filter(CELL.fullmatch, cells):
         by_class.setdefault(cell.rstrip("_0123456789"), []).append(cell)
     return all(names == sorted(names, key=natural_key) for names in by_class.values())
 
 
 def _is_recurrent(scope: Node) -> bool:
-    return any(route[-1:] == ("recurrent_kernel",) for route, _ in scope.descendants())
+    return any(route[-1:] == (RECURRENT_KERNEL,) for route, _ in scope.descendants())
 
 
 def add_wrapper_aliases(named: Sequence[tuple[str, Tensor]]) -> None:

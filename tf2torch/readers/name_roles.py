@@ -36,10 +36,12 @@ _UNNAMED_SLOT = re.compile(
     rf"training(_\d+)?/{_OPTIMIZER}/(Variable|m|v|vhat|moment|accumulator)(_\d+)*", re.IGNORECASE
 )
 _BIASED = re.compile(r".+/biased(_\d+)?")
-_WEIGHT_NAMES = frozenset(
-    {"kernel", "bias", "weights", "weight", "biases", "gamma", "beta", "w", "b", "g", "scale", "offset",
-     "embeddings", "moving_mean", "moving_variance", "mask", "alpha", "delta"}
-)  # fmt: skip
+
+
+def _is_weight_name(name: str) -> bool:
+    from tf2torch.recipes import RECIPES  # few files get this far, and the others start sooner without it
+
+    return name in ("mask", "delta") or any(name in recipe.spellings for recipe in RECIPES.values())
 
 
 def _is_average_slot(name: str) -> bool:
@@ -135,10 +137,11 @@ def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
     guessed = []
     for tensor, owner, slot in suspects:
         known = _KNOWN_SLOT.fullmatch(slot) or _is_average_slot(slot) or _optimizer_scope(tensor.path)
-        recurs = uses[slot] > 1 and slot.lower() not in _WEIGHT_NAMES and not slot.isdigit()
-        if tensor.shape == owner.shape and (known or recurs):
+        recurs = uses[slot] > 1 and not slot.isdigit()
+        if tensor.shape == owner.shape and (known or (recurs and not _is_weight_name(slot.lower()))):
             mark_slot(tensor, owner.path, slot)
-            guessed += [] if known else [tensor]
+            if not known:
+                guessed.append(tensor)
 
     trained = {by_path.get(tensor.owner) for tensor in tensors if tensor.role == "optimizer" and tensor.owner}
     scopes = {t.path[: t.path.find(t.owner)] for t in tensors if t.role == "optimizer" and t.owner} - {""}

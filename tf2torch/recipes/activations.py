@@ -2,16 +2,35 @@
 
 from math import prod
 
-from tf2torch.mapping.specs import BOOLEAN
+from tf2torch.common.specs import BOOLEAN
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
-from tf2torch.recipes.layer import Layer, Weights, recipe
+from tf2torch.recipes.layer import StoredLayer, Weights
+from tf2torch.recipes.record import Constructor, Settings, Shapes, is_a, recipe
+
+_ALPHA = ("alpha", "alphas")
 
 
-@recipe("prelu", shared=BOOLEAN, channels_first=BOOLEAN)
-def prelu(layer: Layer, shared: bool = True, channels_first: bool = False) -> Weights:
+def _build_prelu(settings: Settings, shapes: Shapes) -> Constructor:
+    shape = shapes["weight"]
+    return Constructor("nn.PReLU", shape, {}) if len(shape) == 1 else Constructor("tf2torch.nn.PReLU", (shape,), {})
+
+
+@recipe(
+    "prelu",
+    keras={"PReLU": ("alpha",)},
+    spellings=_ALPHA,
+    modules=("nn.PReLU",),
+    channels_first=True,
+    options={"shared": BOOLEAN, "channels_first": BOOLEAN},
+    variants=({}, {"shared": False}),
+    variants_for=lambda layer, module: [{}, {"shared": False}] if is_a(module, ["nn.PReLU"]) else [{"shared": False}],
+    shown_by=lambda layer, module: layer.get(_ALPHA) is not None,
+    build=_build_prelu,
+)
+def prelu(layer: StoredLayer, shared: bool = True, channels_first: bool = False) -> Weights:
     """PReLU to nn.PReLU, or with `shared: false` to tf2torch.nn.PReLU."""
-    alpha = layer.main(("alpha", "alphas"), range(5))
+    alpha = layer.main(_ALPHA, range(5))
     if not alpha.ndim:
         return {"weight": build.reshape(alpha, (1,))}
     # The layer does not store which axis holds the channels, but slopes along the first alone give it away.

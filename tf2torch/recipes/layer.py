@@ -1,20 +1,22 @@
-"""What a recipe is given, and how it is registered."""
+"""What a recipe is given: the tensors of one layer of the source, in TensorFlow's layout."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tf2torch.checkpoint import Node, Tensor, layouts
 from tf2torch.checkpoint.stated_layer import LSTM_GATES
 from tf2torch.common.boxes import Shape
+from tf2torch.common.specs import text
 from tf2torch.common.text import some
-from tf2torch.mapping.specs import Record, Spec
 from tf2torch.plan import Remarks, build
 from tf2torch.plan.expr import Expr
+from tf2torch.recipes.spellings import BIAS
 
-KERNEL = ("kernel", "_kernel", "weights", "weight", "w", "W")
-BIAS = ("bias", "biases", "b")
+# Options that a mapping resolves before the recipe sees them.
+TEMPLATE = text()  # text with the rule's captures filled in
+OTHER_LAYER = text()  # a path in the source, which arrives as a layer
 
 
 class Misfit(Exception):
@@ -31,7 +33,7 @@ class Supplied:
 Weights = Mapping[str, Expr | Supplied]
 
 
-class Layer:
+class StoredLayer:
     def __init__(self, node: Node, remarks: Remarks | None = None) -> None:
         self.node = node
         self.remarks = remarks or Remarks()
@@ -49,11 +51,11 @@ class Layer:
         child = self.node.children.get(name)
         return child is not None and child.leads_to_tensor()
 
-    def part(self, names: Sequence[str]) -> Layer:
+    def part(self, names: Sequence[str]) -> StoredLayer:
         """The sublayer under the first of these spellings."""
         for name in names:
             if (child := self.node.children.get(name)) and child.leads_to_tensor():
-                return Layer(child, self.remarks)
+                return StoredLayer(child, self.remarks)
         raise self._lacks(names[0])
 
     def _lacks(self, name: str) -> Misfit:
@@ -89,24 +91,6 @@ class Layer:
     def bias(self, size: int) -> dict[str, Expr]:
         value = self.get(BIAS, (size,))
         return {} if value is None else {"bias": value}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    convert: Callable[..., Weights]  # takes the Layer, and the rule's `with` as keyword arguments
-    options: Record
-    help: str
-
-
-RECIPES: dict[str, Recipe] = {}
-
-
-def recipe(name: str, **options: Spec) -> Callable[[Callable[..., Weights]], Callable[..., Weights]]:
-    def register(convert: Callable[..., Weights]) -> Callable[..., Weights]:
-        RECIPES[name] = Recipe(convert, Record(options), (convert.__doc__ or "").partition("\n")[0])
-        return convert
-
-    return register
 
 
 def _is_present(node: Node) -> bool:

@@ -2,23 +2,49 @@
 
 import re
 from math import prod
+from typing import Any
 
-from tf2torch.mapping.specs import COUNT, SIZE, TEXT, ListOf
+from tf2torch.common.specs import COUNT, SIZE, TEXT, ListOf
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes.layer import BIAS, KERNEL, Layer, Misfit, Weights, recipe
+from tf2torch.recipes.layer import Misfit, StoredLayer, Weights
+from tf2torch.recipes.record import Axes, Constructor, Options, Settings, Shapes, recipe
+from tf2torch.recipes.spellings import (
+    BIAS,
+    KERNEL,
+)
+
+DENSE = Axes("i o", "o i")
+KERNEL_AND_BIAS = ("kernel", "bias?use_bias")
+_EMBEDDINGS = ("embeddings", "_embeddings", "embedding", "weights", "weight", "W")
+# Attention's projections: into the heads, out of them, and into query, key and value at once.
+_INTO_HEADS, _FROM_HEADS, _FUSED = "...i,ihd->...hd", "...hd,hdo->...o", "...i,ithd->...thd"
 
 
-@recipe("dense", flatten=ListOf(SIZE, or_one=True), flatten_start=COUNT)
-def dense(layer: Layer, flatten: list[int] | None = None, flatten_start: int | None = None) -> Weights:
+def _build_linear(settings: Settings, shapes: Shapes) -> Constructor:
+    return Constructor("nn.Linear", shapes["weight"][::-1], {} if "bias" in shapes else {"bias": False})
+
+
+@recipe(
+    "dense",
+    keras={"Dense": KERNEL_AND_BIAS},
+    spellings=(*KERNEL, *BIAS),
+    axes=DENSE,
+    modules=("nn.Linear",),
+    also_in=("nn.Conv1d", "nn.Conv2d", "nn.Conv3d"),
+    is_one_op=True,
+    options={"flatten": ListOf(SIZE, or_one=True), "flatten_start": COUNT},
+    build=_build_linear,
+)
+def dense(layer: StoredLayer, flatten: list[int] | None = None, flatten_start: int | None = None) -> Weights:
     """Dense to nn.Linear. After a Flatten, `flatten` is that layer's input shape, or just its channels."""
     kernel = layer.main(KERNEL, [2])
     bias = layer.bias(kernel.shape[1])
     if flatten_start is not None:
         return {"weight": _partly_flattened(kernel, flatten or [], flatten_start), **bias}
     if not flatten:
-        return {"weight": build.permute(kernel, (1, 0)), **bias}
+        return {"weight": DENSE.to_torch(kernel), **bias}
     if kernel.shape[0] % flatten[-1] or (len(flatten) > 1 and prod(flatten) != kernel.shape[0]):
         raise ShapeError(
             f"`flatten: {flatten}` does not give the {kernel.shape[0]} inputs that the kernel takes. If they are "
@@ -46,8 +72,26 @@ def channels_first_inputs(kernel: Expr, channels: int) -> Expr:
     return build.rearrange(kernel, "(s c) o -> o (c s)", {"c": channels})
 
 
-@recipe("einsum_dense", equation=TEXT)
-def einsum_dense(layer: Layer, equation: str = "") -> Weights:
+def _equations(layer: StoredLayer, module: Any) -> list[Options]:
+    equations = {3: [_INTO_HEADS, _FROM_HEADS], 4: [_FUSED]}.get(layer.main(KERNEL, [3, 4]).ndim, [])
+    if "output" in layer.node.name:
+        equations.reverse()
+    return [{"equation": equation} for equation in equations]
+
+
+@recipe(
+    "einsum_dense",
+    keras={"EinsumDense": KERNEL_AND_BIAS},
+    spellings=(*KERNEL, *BIAS),
+    axes=DENSE,  # once the input axes are merged, and the output axes too
+    modules=("nn.Linear",),
+    is_one_op=True,
+    options={"equation": TEXT},
+    variants=({"equation": "abc,cde->abde"}, {"equation": "abcd,cde->abe"}),
+    variants_for=_equations,
+    build=_build_linear,
+)
+def einsum_dense(layer: StoredLayer, equation: str = "") -> Weights:
     """EinsumDense to nn.Linear, with the input axes merged, and the output axes too."""
     kernel = layer.main(KERNEL, range(1, 7))
     found = re.fullmatch(r"([a-zA-Z.]+),([a-zA-Z]+)->([a-zA-Z.]+)", equation.replace(" ", ""))
@@ -82,8 +126,16 @@ def _full_bias(bias: Expr, result: str, outputs: dict[str, int]) -> Expr:
     return build.reshape(bias, [prod(outputs.values())])
 
 
-@recipe("embedding")
-def embedding(layer: Layer) -> Weights:
+@recipe(
+    "embedding",
+    keras={"Embedding": ("embeddings",)},
+    spellings=_EMBEDDINGS,
+    axes=Axes("i o", "i o"),
+    modules=("nn.Embedding", "nn.EmbeddingBag"),
+    also_in=("nn.Linear",),
+    build=lambda settings, shapes: Constructor("nn.Embedding", shapes["weight"], {}),
+)
+def embedding(layer: StoredLayer) -> Weights:
     """Embedding to nn.Embedding."""
-    table = layer.main(("embeddings", "_embeddings", "embedding", "weights", "weight", "W"), [2])
+    table = layer.main(_EMBEDDINGS, [2])
     return {"weight": build.source(table.sources()[0])}  # a row per token, even if it also serves as a kernel

@@ -3,23 +3,62 @@
 import numpy as np
 
 from tf2torch.common.dtypes import DTYPES
-from tf2torch.mapping import specs
-from tf2torch.mapping.patterns import Pattern
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes.layer import BIAS, Layer, Misfit, Supplied, Weights, recipe
+from tf2torch.recipes.layer import OTHER_LAYER, Misfit, StoredLayer, Supplied, Weights
+from tf2torch.recipes.record import Constructor, Settings, Shapes, recipe
+from tf2torch.recipes.spellings import (
+    BETA,
+    BIAS,
+    GAMMA,
+    MEAN,
+    RENORM,
+    VARIANCE,
+)
 
-_GAMMA = ("gamma", "scale", "weight", "g")
-_BETA = ("beta", "offset", "bias", "b")
-_MEAN = ("moving_mean", "running_mean")
-_VARIANCE = ("moving_variance", "running_var", "moving_var")
+_AFFINE = ("gamma?scale", "beta?center")
 
 
-@recipe("batch_norm", fold_bias=specs.text(Pattern))
-def batch_norm(layer: Layer, fold_bias: Layer | None = None) -> Weights:
+def _build_batch_norm(settings: Settings, shapes: Shapes) -> Constructor:
+    """Keras' config does not show which class is needed, so the caller adds `rank`, the number of the input's axes."""
+    kwargs = {"eps": settings.get("epsilon", 1e-3), "momentum": round(1 - settings.get("momentum", 0.99), 12)}
+    return Constructor(f"nn.BatchNorm{max(settings['rank'] - 2, 1)}d", shapes["running_mean"], kwargs)
+
+
+def _build_layer_norm(settings: Settings, shapes: Shapes) -> Constructor:
+    if settings.get("rms_scaling"):
+        raise Misfit("it has rms_scaling=True, which no stock module computes")
+    return Constructor("nn.LayerNorm", (shapes["weight"],), {"eps": settings.get("epsilon", 1e-3)})
+
+
+def _build_group_norm(settings: Settings, shapes: Shapes) -> Constructor:
+    (channels,), groups = shapes["weight"], settings.get("groups", 32)
+    args = (channels if groups == -1 else groups, channels)
+    return Constructor("nn.GroupNorm", args, {"eps": settings.get("epsilon", 1e-3)})
+
+
+@recipe(
+    "batch_norm",
+    keras={
+        "BatchNormalization SyncBatchNormalization": (
+            *_AFFINE,
+            "moving_mean",
+            "moving_variance",
+            *(f"{name}?renorm" for name in RENORM),
+        )
+    },
+    spellings=(*GAMMA, *BETA, *MEAN, *VARIANCE),
+    family="batch_norm",
+    modules=("nn._BatchNorm",),
+    channels_first=True,
+    is_one_op=True,
+    options={"fold_bias": OTHER_LAYER},
+    build=_build_batch_norm,
+)
+def batch_norm(layer: StoredLayer, fold_bias: StoredLayer | None = None) -> Weights:
     """BatchNormalization to nn.BatchNorm1d, 2d and 3d. `fold_bias` names the layer just before it."""
-    mean = layer.need(_MEAN)
+    mean = layer.need(MEAN)
     if mean.ndim != 1:
         raise Misfit(f"its moving_mean has shape {mean.shape}, but torch normalises over one axis")
     if fold_bias:
@@ -29,29 +68,45 @@ def batch_norm(layer: Layer, fold_bias: Layer | None = None) -> Weights:
     return {
         **_affine(layer, like=mean),
         "running_mean": mean,
-        "running_var": layer.need(_VARIANCE, mean.shape),
+        "running_var": layer.need(VARIANCE, mean.shape),
         "num_batches_tracked": Supplied(build.full((), 0, DTYPES["int64"])),
     }
 
 
-@recipe("layer_norm")
-def layer_norm(layer: Layer) -> Weights:
+@recipe(
+    "layer_norm",
+    keras={"LayerNormalization": _AFFINE},
+    spellings=(*GAMMA, *BETA),
+    modules=("nn.LayerNorm",),
+    is_one_op=True,
+    build=_build_layer_norm,
+)
+def layer_norm(layer: StoredLayer) -> Weights:
     """LayerNormalization to nn.LayerNorm."""
-    if layer.get(_MEAN):
+    if layer.get(MEAN):
         raise Misfit("it has moving statistics, as a batch norm does")
     if note := _unlike_torch(layer):
         layer.remarks.notes.append(note)  # with no name in it, so that a deep model gets it once
     # A lone `bias` is a dense layer's, so only the unmistakable spellings can stand without gamma.
-    return _affine(layer, like=layer.get(("beta", "offset")) or layer.need(_GAMMA))
+    return _affine(layer, like=layer.get(("beta", "offset")) or layer.need(GAMMA))
 
 
-@recipe("group_norm")
-def group_norm(layer: Layer) -> Weights:
+@recipe(
+    "group_norm",
+    keras={"GroupNormalization": _AFFINE},
+    spellings=(*GAMMA, *BETA),
+    modules=("nn.GroupNorm", "nn._InstanceNorm"),
+    channels_first=True,
+    is_one_op=True,
+    named="group_?norm|instance",
+    build=_build_group_norm,
+)
+def group_norm(layer: StoredLayer) -> Weights:
     """GroupNormalization to nn.GroupNorm, or to nn.InstanceNorm with affine=True."""
     return layer_norm(layer)
 
 
-def _unlike_torch(layer: Layer) -> str:
+def _unlike_torch(layer: StoredLayer) -> str:
     settings = layer.settings
     if settings.get("rms_scaling") is True:
         return (
@@ -68,7 +123,7 @@ def _unlike_torch(layer: Layer) -> str:
     return ""
 
 
-def _bias_to_fold(before: Layer, channels: int) -> Expr:
+def _bias_to_fold(before: StoredLayer, channels: int) -> Expr:
     try:
         bias = before.main(BIAS, [1])
     except Misfit as misfit:  # the batch norm itself fits, so it must not be passed over
@@ -78,8 +133,8 @@ def _bias_to_fold(before: Layer, channels: int) -> Expr:
     return bias
 
 
-def _affine(layer: Layer, like: Expr) -> Weights:
+def _affine(layer: StoredLayer, like: Expr) -> Weights:
     return {
-        "weight": layer.get(_GAMMA, like.shape) or Supplied(build.full(like.shape, 1, like.dtype)),
-        "bias": layer.get(_BETA, like.shape) or Supplied(build.full(like.shape, 0, like.dtype)),
+        "weight": layer.get(GAMMA, like.shape) or Supplied(build.full(like.shape, 1, like.dtype)),
+        "bias": layer.get(BETA, like.shape) or Supplied(build.full(like.shape, 0, like.dtype)),
     }

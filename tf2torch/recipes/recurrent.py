@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tf2torch.common.specs import BOOLEAN, NUMBER, Spec
 from tf2torch.common.text import natural_key
-from tf2torch.mapping import specs
-from tf2torch.mapping.specs import BOOLEAN, NUMBER, Spec
-from tf2torch.mapping.templates import Template
 from tf2torch.plan import build
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes.convolutions import channels_first
-from tf2torch.recipes.layer import BIAS, KERNEL, Layer, Misfit, Supplied, Weights, recipe
+from tf2torch.recipes.convolutions import CONV
+from tf2torch.recipes.layer import TEMPLATE, Misfit, StoredLayer, Supplied, Weights
+from tf2torch.recipes.record import Constructor, Options, Settings, Shapes, is_a, recipe
+from tf2torch.recipes.spellings import (
+    BACKWARD,
+    BIAS,
+    FORWARD,
+    KERNEL,
+    RECURRENT_KERNEL,
+    STACKED_CELL,
+    WRAPPER,
+)
 
-PLACEMENT: dict[str, Spec] = {"index": specs.text(Template), "reverse": BOOLEAN, "cell": BOOLEAN}
+PLACEMENT: dict[str, Spec] = {"index": TEMPLATE, "reverse": BOOLEAN, "cell": BOOLEAN}
 
-FORWARD = re.compile(r"forward_.*|fw")
-BACKWARD = re.compile(r"backward_.*|bw")
-_WRAPPER = re.compile(r"cells?|_cells?|.*_cell(_\d+)?|(stack_)?bidirectional_rnn|rnn|stacked_rnn_cells(_\d+)?")
-_STACKED = re.compile(r"(cell_)?\d+")
 _MAX_WRAPPERS = 8
 
 
 def each_cell(
-    layer: Layer, convert: Callable[[Layer], Weights], index: str = "0", reverse: bool = False, cell: bool = False
+    layer: StoredLayer,
+    convert: Callable[[StoredLayer], Weights],
+    index: str = "0",
+    reverse: bool = False,
+    cell: bool = False,
 ) -> Weights:
     """`index` is the layer's place in a torch module with several; `cell` asks for the names of nn.LSTMCell."""
     if not index.isdecimal():
@@ -45,13 +53,15 @@ def each_cell(
     }
 
 
-def _cells(layer: Layer, depth: int, backward: bool | None, budget: int) -> Iterator[tuple[int, bool | None, Layer]]:
+def _cells(
+    layer: StoredLayer, depth: int, backward: bool | None, budget: int
+) -> Iterator[tuple[int, bool | None, StoredLayer]]:
     names = [name for name, child in layer.node.children.items() if not child.tensor and child.leads_to_tensor()]
     if any(layer.has(name) for name in KERNEL) or "gates" in names or not budget:
         yield depth, backward, layer
         return
     forward, reverse, wrappers, stack = (
-        [name for name in names if pattern.fullmatch(name)] for pattern in (FORWARD, BACKWARD, _WRAPPER, _STACKED)
+        [name for name in names if pattern.fullmatch(name)] for pattern in (FORWARD, BACKWARD, WRAPPER, STACKED_CELL)
     )
     if len(forward) == len(reverse) == 1 and backward is None:
         cells = [
@@ -65,9 +75,8 @@ def _cells(layer: Layer, depth: int, backward: bool | None, budget: int) -> Iter
                 f"one-way modules, with a rule for {forward[0]} and one for {reverse[0]}, and flip the second's input."
             )
         yield from cells
-    elif (forward or reverse) and not (
-        stack or wrappers
-    ):  # Keras 3 leaves a `backward_layer` its own name, which could be any layer's
+    elif (forward or reverse) and not (stack or wrappers):
+        # Keras 3 leaves a `backward_layer` its own name, which could be any layer's
         raise Misfit(
             f"it holds {', '.join(names)}, whose names do not show the two directions; "
             "write a rule for each, the backward one with `with: {reverse: true}`"
@@ -85,7 +94,8 @@ def _cells(layer: Layer, depth: int, backward: bool | None, budget: int) -> Iter
         yield depth, backward, layer
 
 
-_RECURRENT = ("recurrent_kernel",)
+_SPELLINGS = (*KERNEL, RECURRENT_KERNEL, *BIAS)
+_STORED = ("kernel", RECURRENT_KERNEL, "bias?use_bias")
 _TF1_LSTM_GATES = (0, 2, 1, 3)  # stored as i, j, f, o
 _KERAS_GRU_GATES = (1, 0, 2)  # stored as z, r, h
 _RESET_BEFORE = (
@@ -94,12 +104,46 @@ _RESET_BEFORE = (
 )
 
 
-@recipe("lstm", forget_bias=NUMBER, **PLACEMENT)
-def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> Weights:
+def _build(kind: str, settings: Settings, shapes: Shapes) -> Constructor:
+    """The module for one layer, or for the two directions of one. It returns every step."""
+    activation, gate = settings.get("activation", "tanh"), settings.get("recurrent_activation", "sigmoid")
+    if activation not in (("tanh", "relu") if kind == "RNN" else ("tanh",)) or gate != "sigmoid":
+        raise Misfit(f"nn.{kind} cannot compute its activations")
+    kwargs: dict[str, Any] = {"batch_first": True}
+    if "weight_ih_l0_reverse" in shapes:
+        kwargs["bidirectional"] = True
+    if "bias_ih_l0" not in shapes:
+        kwargs["bias"] = False
+    if activation == "relu":
+        kwargs["nonlinearity"] = "relu"
+    args = (shapes["weight_ih_l0"][1], shapes["weight_hh_l0"][1])
+    if settings.get("reset_after") is False:
+        return Constructor("tf2torch.nn.GRU", args, {**kwargs, "reset_after": False})
+    return Constructor(f"nn.{kind}", args, kwargs)
+
+
+def _gru_variants(layer: StoredLayer, module: Any) -> list[Options]:
+    is_stock = is_a(module, ["nn.RNNBase", "nn.RNNCellBase"])
+    resets = [getattr(module, "reset_after", True)] if is_stock else [True, False]
+    return [{} if reset_after and layer.has("bias") else {"reset_after": reset_after} for reset_after in resets]
+
+
+@recipe(
+    "lstm",
+    keras={"LSTM": (), "LSTMCell CuDNNLSTM": _STORED},
+    spellings=_SPELLINGS,
+    family="recurrent",
+    modules=("nn.LSTM", "nn.LSTMCell"),
+    options={"forget_bias": NUMBER, **PLACEMENT},
+    variants=({}, {"forget_bias": 0}, {"forget_bias": 1}),
+    variants_for=lambda layer, module: [{}],  # only recorded values can show another forget bias
+    build=partial(_build, "LSTM"),
+)
+def lstm(layer: StoredLayer, forget_bias: float | None = None, **placement: Any) -> Weights:
     """LSTM, CuDNNLSTM, or TF1's LSTMCell and BasicLSTMCell, to nn.LSTM."""
 
-    def convert(cell: Layer) -> Weights:
-        if not cell.has("recurrent_kernel"):
+    def convert(cell: StoredLayer) -> Weights:
+        if not cell.has(RECURRENT_KERNEL):
             return _tf1_lstm(cell, forget_bias)
         kernel, recurrent = _keras_kernels(cell, gates=4)
         _note_activations(cell, "LSTM")
@@ -112,12 +156,22 @@ def lstm(layer: Layer, forget_bias: float | None = None, **placement: Any) -> We
     return each_cell(layer, convert, **placement)
 
 
-@recipe("gru", reset_after=BOOLEAN, **PLACEMENT)
-def gru(layer: Layer, reset_after: bool | None = None, **placement: Any) -> Weights:
+@recipe(
+    "gru",
+    keras={"GRU": (), "GRUCell CuDNNGRU": _STORED},
+    spellings=_SPELLINGS,
+    family="recurrent",
+    modules=("nn.GRU", "nn.GRUCell"),
+    options={"reset_after": BOOLEAN, **PLACEMENT},
+    variants=({}, {"reset_after": True}, {"reset_after": False}),
+    variants_for=_gru_variants,
+    build=partial(_build, "GRU"),
+)
+def gru(layer: StoredLayer, reset_after: bool | None = None, **placement: Any) -> Weights:
     """GRU or CuDNNGRU to nn.GRU. With `reset_after: false`, a reset-before GRU or TF1's GRUCell to tf2torch.nn.GRU."""
 
-    def convert(cell: Layer) -> Weights:
-        weights, stored = _keras_gru(cell) if cell.has("recurrent_kernel") else (_tf1_gru(cell), False)
+    def convert(cell: StoredLayer) -> Weights:
+        weights, stored = _keras_gru(cell) if cell.has(RECURRENT_KERNEL) else (_tf1_gru(cell), False)
         _note_activations(cell, "GRU")
         if stored is None and isinstance(configured := cell.settings.get("reset_after"), bool):
             stored = configured
@@ -134,12 +188,20 @@ def gru(layer: Layer, reset_after: bool | None = None, **placement: Any) -> Weig
     return each_cell(layer, convert, **placement)
 
 
-@recipe("rnn", **PLACEMENT)
-def rnn(layer: Layer, **placement: Any) -> Weights:
+@recipe(
+    "rnn",
+    keras={"SimpleRNN": (), "SimpleRNNCell": _STORED},
+    spellings=_SPELLINGS,
+    family="recurrent",
+    modules=("nn.RNN", "nn.RNNCell"),
+    options=PLACEMENT,
+    build=partial(_build, "RNN"),
+)
+def rnn(layer: StoredLayer, **placement: Any) -> Weights:
     """SimpleRNN, or TF1's BasicRNNCell, to nn.RNN."""
 
-    def convert(cell: Layer) -> Weights:
-        if cell.has("recurrent_kernel"):
+    def convert(cell: StoredLayer) -> Weights:
+        if cell.has(RECURRENT_KERNEL):
             kernel, recurrent = _keras_kernels(cell, gates=1)
             _note_activations(cell, "RNN")
         else:
@@ -150,23 +212,23 @@ def rnn(layer: Layer, **placement: Any) -> Weights:
     return each_cell(layer, convert, **placement)
 
 
-@recipe("conv_lstm")
-def conv_lstm(layer: Layer) -> Weights:
+@recipe("conv_lstm", keras={"ConvLSTM2D": (), "ConvLSTMCell": _STORED}, spellings=_SPELLINGS, family="recurrent")
+def conv_lstm(layer: StoredLayer) -> Weights:
     """ConvLSTM2D to tf2torch.nn.ConvLSTM2d."""
 
-    def convert(cell: Layer) -> Weights:
+    def convert(cell: StoredLayer) -> Weights:
         kernel = cell.main(KERNEL, [4])
-        recurrent = cell.need(_RECURRENT, (*kernel.shape[:2], _units(kernel, 4), kernel.shape[3]))
+        recurrent = cell.need([RECURRENT_KERNEL], (*kernel.shape[:2], _units(kernel, 4), kernel.shape[3]))
         return {
-            "weight_ih": channels_first(kernel),
-            "weight_hh": channels_first(recurrent),
+            "weight_ih": CONV.to_torch(kernel),
+            "weight_hh": CONV.to_torch(recurrent),
             **cell.bias(kernel.shape[3]),
         }
 
     return each_cell(layer, convert, cell=True)
 
 
-def _note_activations(cell: Layer, module: str) -> None:
+def _note_activations(cell: StoredLayer, module: str) -> None:
     """The weights are right either way, but a stock module would compute something else with them."""
     activation, gate = cell.settings.get("activation", "tanh"), cell.settings.get("recurrent_activation", "sigmoid")
     if module == "RNN" and activation == "relu":
@@ -189,15 +251,15 @@ def _units(kernel: Expr, gates: int) -> int:
     return kernel.shape[-1] // gates
 
 
-def _keras_kernels(cell: Layer, gates: int) -> tuple[Expr, Expr]:
+def _keras_kernels(cell: StoredLayer, gates: int) -> tuple[Expr, Expr]:
     kernel = cell.main(KERNEL, [2])
-    recurrent = cell.need(_RECURRENT, (_units(kernel, gates), kernel.shape[1]))
+    recurrent = cell.need([RECURRENT_KERNEL], (_units(kernel, gates), kernel.shape[1]))
     if gates > 1 and _is_cudnn(cell, kernel):
         return _from_cudnn(kernel, gates), _from_cudnn(recurrent, gates)
     return kernel, recurrent
 
 
-def _is_cudnn(cell: Layer, kernel: Expr) -> bool:
+def _is_cudnn(cell: StoredLayer, kernel: Expr) -> bool:
     """CuDNNLSTM and CuDNNGRU always have a bias, and only they store its two halves in one row."""
     bias = cell.get(BIAS)
     return bias is not None and bias.shape == (2 * kernel.shape[1],)
@@ -209,7 +271,7 @@ def _from_cudnn(kernel: Expr, gates: int) -> Expr:
     return build.concat([build.permute(build.reshape(block, block.shape[::-1]), (1, 0)) for block in blocks], 1)
 
 
-def _keras_gru(cell: Layer) -> tuple[Weights, bool | None]:
+def _keras_gru(cell: StoredLayer) -> tuple[Weights, bool | None]:
     """The weights, and `reset_after` if the bias shows it."""
     kernel, recurrent = (_reorder(value, _KERAS_GRU_GATES) for value in _keras_kernels(cell, gates=3))
     bias, size = cell.get(BIAS), kernel.shape[1]
@@ -222,7 +284,7 @@ def _keras_gru(cell: Layer) -> tuple[Weights, bool | None]:
     return _torch_weights(kernel, recurrent, *(build.reshape(row, (size,)) for row in rows)), True
 
 
-def _tf1_gru(cell: Layer) -> Weights:
+def _tf1_gru(cell: StoredLayer) -> Weights:
     gates, candidate = cell.part(["gates"]), cell.part(["candidate"])
     new = candidate.main(KERNEL, [2])
     rows, hidden = new.shape
@@ -232,7 +294,7 @@ def _tf1_gru(cell: Layer) -> Weights:
     return _torch_weights(kernel, recurrent, bias)
 
 
-def _tf1_lstm(cell: Layer, forget_bias: float | None) -> Weights:
+def _tf1_lstm(cell: StoredLayer, forget_bias: float | None) -> Weights:
     joined = cell.main(KERNEL, [2])
     hidden = _units(joined, 4)
     projection = cell.part(["projection"]).main(KERNEL, [2]) if cell.has("projection") else None

@@ -21,7 +21,7 @@ from tf2torch.replay.measure import (
     usual_arrangement,
 )
 from tf2torch.replay.subject import Subject
-from tf2torch.replay.units import CONVOLUTIONS, NORMS, MappedModule, Use, results_of
+from tf2torch.replay.units import CONVOLUTIONS, MappedModule, Use, results_of
 
 _INPUTS_TRIED = 12
 _CROP = 4  # positions beyond the kernel's reach that are enough to measure rounding
@@ -82,7 +82,7 @@ class Call:
         if isinstance(module, CONVOLUTIONS):
             reach = [(k - 1) * d + _CROP for k, d in zip(module.kernel_size, module.dilation, strict=True)]
             value = value[(*[slice(None)] * (value.ndim - len(reach)), *map(slice, reach))]
-        elif isinstance(module, NORMS) and getattr(module, "running_mean", None) is not None:
+        elif self.unit.is_stock and getattr(module, "running_mean", None) is not None:
             value = value[(slice(None), slice(None), *[slice(4 * _CROP)] * (value.ndim - 2))]
         elif isinstance(module, nn.Linear) and value.ndim > 2:
             value = value.flatten(0, -2)[: _CROP**3]

@@ -11,16 +11,14 @@ from torch import Tensor, nn
 
 from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, Ops
 from tf2torch.plan import Target
+from tf2torch.recipes.registry import traits_of
 from tf2torch.replay.channels import ChannelGroup, input_channels, output_parts
 from tf2torch.replay.flow import Flow, Span
 from tf2torch.replay.measure import arrangements, tensors_in
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 _LOOKS_UP = Ops(LOOKS_UP_ROWS, CONTRACTS)  # a product with one-hot rows is a lookup too
-_WHOLE = (nn.MultiheadAttention,)  # it uses its submodule's weights without calling it
-_STOCK = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.Linear, nn.LayerNorm)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +50,7 @@ class MappedModule:
 
     @property
     def channels_first(self) -> bool:
-        spatial = (*CONVOLUTIONS, *TRANSPOSED, *NORMS, nn.PReLU)
-        return isinstance(self.module, spatial) or any(t.value.ndim > 2 for t in self.targets.values())
+        return traits_of(self.module).channels_first or any(t.value.ndim > 2 for t in self.targets.values())
 
     @property
     def can_run_alone(self) -> bool:
@@ -66,7 +63,7 @@ class MappedModule:
 
     @property
     def is_stock(self) -> bool:
-        return isinstance(self.module, _STOCK)
+        return traits_of(self.module).is_one_op
 
     @property
     def signature(self) -> object:
@@ -160,13 +157,13 @@ def locate(unit: MappedModule, flow: Flow) -> MappedModule:
     """The unit with its channels and its uses in the trace, as its targets imply them."""
     module, values = unit.module, [t.value for t in unit.targets.values() if t.value.sources()]
     parts = inputs = None
-    if not isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
+    traits = traits_of(module)
+    if not traits.is_recurrent and not traits.is_compound:
         values.sort(key=lambda value: -value.ndim)
-        outputs_second = isinstance(module, (*TRANSPOSED, nn.Embedding)) or hasattr(module, "nf")
-        parts = output_parts(values, int(outputs_second), isinstance(module, TRANSPOSED))
-    if isinstance(module, (nn.Linear, *CONVOLUTIONS)) and getattr(module, "groups", 1) == 1:
+        parts = output_parts(values, traits.output_axis, isinstance(module, TRANSPOSED))
+    if traits.is_one_op and traits.axes and traits.output_axis == 0 and getattr(module, "groups", 1) == 1:
         inputs = input_channels(values[0])
-    elif parts and len(parts) == 1 and isinstance(module, NORMS):
+    elif parts and len(parts) == 1 and traits.is_one_op and traits.channels_first and not traits.axes:
         inputs = parts[0].channels
     groups = [part.paths for part in parts] if parts else [unit.paths]
     uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
@@ -179,7 +176,7 @@ def _owner(key: str, modules: Mapping[str, nn.Module]) -> str:
     segments = key.split(".")[:-1]
     for depth in range(len(segments)):
         name = ".".join(segments[:depth])
-        if isinstance(modules.get(name), _WHOLE) or segments[depth] == "parametrizations":
+        if traits_of(modules.get(name)).is_compound or segments[depth] == "parametrizations":
             return name
     name = ".".join(segments)
     while name and (name not in modules or isinstance(modules[name], nn.ParameterList | nn.ParameterDict)):

@@ -15,8 +15,8 @@ from tf2torch.inference.like.retrieval import MAX_CANDIDATES, Retrieval
 from tf2torch.inference.proposal import Ops
 from tf2torch.mapping.conversion import join_keys
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes import RECIPES, Layer
-from tf2torch.recipes.layer import BIAS
+from tf2torch.recipes import RECIPES, StoredLayer
+from tf2torch.recipes.spellings import BIAS
 
 _SpareBiases = dict[
     tuple[int, ...], dict[Tensor, tuple[SourceScope, float]]
@@ -135,7 +135,7 @@ class Assignment:
         source = self._source
         spare: _SpareBiases = defaultdict(dict)
         for layer, tensors in source.layers.items():
-            bias = Layer(layer.node).get(BIAS)
+            bias = StoredLayer(layer.node).get(BIAS)
             if bias and bias.ndim == 1 and self.used.isdisjoint(bias.sources()) and not self.used.isdisjoint(tensors):
                 tensor = bias.sources()[0]
                 spare[bias.shape][tensor] = layer, float(tensor.read().flat[0])
@@ -160,11 +160,11 @@ class Assignment:
         mean, dtype, wanted = reading.values["running_mean"][0], port.tensors[key].dtype, port.load(key)
         if mean.shape != wanted.shape:
             return
-        norm, first_mean = Layer(reading.places[0].node), float(load(mean)[0])
+        norm, first_mean = StoredLayer(reading.places[0].node), float(load(mean)[0])
         cast: Ops = [] if dtype == mean.dtype else [{"cast": dtype.name}]
         for layer, first_bias in spare[mean.shape].values():
             if abs(first_mean - first_bias - wanted[0]) <= 0.01 * abs(wanted[0]) + 1e-6:  # spares most of the reads
-                value = RECIPES["batch_norm"].convert(norm, Layer(layer.node))["running_mean"]
+                value = RECIPES["batch_norm"].convert(norm, StoredLayer(layer.node))["running_mean"]
                 if isinstance(value, Expr) and np.array_equal(load(value, dtype), wanted):
                     matches = fit.matches | {key: TensorMatch("running_mean", tuple(value.sources()), [cast])}
                     yield Fit(replace(reading, options={"fold_bias": layer.scope or "."}), fit.module, matches)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +10,12 @@ from tf2torch.inference.like.fingerprints import SourceScope
 from tf2torch.inference.source_layers import read_with
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
-from tf2torch.recipes import Misfit, Supplied
+from tf2torch.recipes import RECIPES, Misfit, Supplied
+from tf2torch.recipes.record import Recipe
+from tf2torch.recipes.registry import is_indicated, likeliest_first
+from tf2torch.recipes.spellings import RECURRENT_KEY
 
 Choice = tuple[str, dict[str, Any]]  # a recipe and its options
-
-_RECURRENT_KEY = re.compile(r"weight_[ih]h(?:_l(\d+)(_reverse)?)?")
-_RECURRENT: list[Choice] = [
-    *(("lstm", options) for options in ({}, {"forget_bias": 0}, {"forget_bias": 1})),
-    *(("gru", options) for options in ({}, {"reset_after": True}, {"reset_after": False})),
-    ("rnn", {}),
-]
-_ATTENTION: list[Choice] = [("attention", {}), ("attention", {"separate": True})]
-_FEED_FORWARD: list[Choice] = [
-    *((name, {}) for name in ("separable_conv", "dense", "embedding", "conv", "depthwise_conv", "conv_transpose")),
-    *((name, {}) for name in ("batch_norm", "layer_norm", "group_norm", "prelu")),
-    ("prelu", {"shared": False}),
-    *(("einsum_dense", {"equation": equation}) for equation in ("abc,cde->abde", "abcd,cde->abe")),
-]
-# Where two recipes write the same values, the names choose the one that says more.
-_SIGNS = {"conv_transpose": "transpos|deconv", "depthwise_conv": "depthwise", "group_norm": "group_?norm|instance"}
 
 
 @dataclass
@@ -66,13 +52,16 @@ class Readings:
         self._known: dict[tuple[object, ...], Reading | None] = {}
 
     def of_layers(self, places: Sequence[SourceScope], key: str) -> list[Reading]:
-        names = f"{places[0].scope} {key}".lower()
-        ordered = sorted(_FEED_FORWARD, key=lambda choice: not re.search(_SIGNS.get(choice[0], "$^"), names))
+        node, names = places[0].node, f"{places[0].scope} {key}"
+        recipes = [recipe for recipe in RECIPES.values() if recipe.family != "recurrent" and not _is_nested(recipe)]
+        indicated = {recipe.name for recipe in recipes if is_indicated(recipe, node, names)}
+        ordered = sorted(_choices(recipes), key=lambda choice: (choice[0] not in indicated, bool(choice[1])))
         return self._read(places, [*_recurrent(key), *ordered])
 
     def of_scope(self, place: SourceScope, key: str) -> list[Reading]:
         """The recipes that take several layers at once: attention, two directions, a stack of cells."""
-        return self._read([place], [*_recurrent(key), *_ATTENTION])
+        nested = likeliest_first(filter(_is_nested, RECIPES.values()), place.node)
+        return self._read([place], [*_recurrent(key), *_choices(nested)])
 
     def _read(self, places: Sequence[SourceScope], choices: list[Choice]) -> list[Reading]:
         readings = []
@@ -86,16 +75,25 @@ class Readings:
 
 def joined_by_recipes(layer: SourceScope) -> Iterator[Expr]:
     """TF1's GRU cell has kernels that are both cut and joined, so that no slice of them survives."""
-    reading = read([layer], "gru", {"reset_after": False}) if "gates" in layer.node.children else None
-    yield from (value for values in (reading.values.values() if reading else ()) for value in values if value.sources())
+    if "gates" in layer.node.children and (reading := read([layer], "gru", {"reset_after": False})):
+        yield from (value for values in reading.values.values() for value in values if value.sources())
+
+
+def _is_nested(recipe: Recipe) -> bool:
+    return any(sublayer.scopes for sublayer in recipe.sublayers)
+
+
+def _choices(recipes: Sequence[Recipe]) -> list[Choice]:
+    return [(recipe.name, options) for recipe in recipes for options in recipe.variants]
 
 
 def _recurrent(key: str) -> list[Choice]:
-    """The key shows where in a torch module the layer lies."""
-    found = _RECURRENT_KEY.fullmatch(key.rpartition(".")[2])
-    if not found:
+    """The recurrent recipes, placed where the key shows that the layer lies in its torch module."""
+    found = RECURRENT_KEY.fullmatch(key.rpartition(".")[2])
+    if not found or found[1] not in ("weight_ih", "weight_hh"):
         return []
-    if found[1] is None:
-        return [("conv_lstm", {}), *((recipe, {**options, "cell": True}) for recipe, options in _RECURRENT)]
-    placement = ({"index": int(found[1])} if int(found[1]) else {}) | ({"reverse": True} if found[2] else {})
-    return [(recipe, options | placement) for recipe, options in _RECURRENT]
+    place = {"cell": found[2] is None, "index": int(found[2] or 0), "reverse": bool(found[3])}
+    placement = {option: value for option, value in place.items() if value}
+    choices = _choices([recipe for recipe in RECIPES.values() if recipe.family == "recurrent"])
+    unplaced = [(name, options) for name, options in choices if place["cell"] and "cell" not in RECIPES[name].options]
+    return unplaced + [(name, options | placement) for name, options in choices if "cell" in RECIPES[name].options]

@@ -11,7 +11,7 @@ from tf2torch.inference.proposal import PATH_OPTION, FlatRule, listed, one_or_li
 from tf2torch.mapping.patterns import Match, Pattern
 from tf2torch.mapping.resolver import Resolver, Scope
 from tf2torch.plan.build import ShapeError
-from tf2torch.recipes import RECIPES, Layer, Misfit
+from tf2torch.recipes import RECIPES, Misfit, StoredLayer
 
 Route = tuple[str, ...]
 
@@ -126,7 +126,7 @@ class Probe:
         if "layer" not in action.fields:
             return match.node.tensor is None
         try:
-            RECIPES[action.fields["layer"]].convert(Layer(match.node))
+            RECIPES[action.fields["layer"]].convert(StoredLayer(match.node))
         except (Misfit, ShapeError) as error:
             return isinstance(error, Misfit) and "with" not in action.fields
         return False

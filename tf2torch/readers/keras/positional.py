@@ -31,7 +31,6 @@ from tf2torch.readers.keras.slot_order import Place, TrainedLayer, possible_orde
 from tf2torch.readers.keras.slots import link_numbered_slots, numbered_optimizer
 from tf2torch.readers.keras.weight_names import (
     NOT_TRAINED,
-    RENORM,
     could_be_swapped,
     is_known_class,
     looks_swapped,
@@ -39,6 +38,7 @@ from tf2torch.readers.keras.weight_names import (
     weight_names,
 )
 from tf2torch.readers.layer_names import add_wrapper_aliases
+from tf2torch.recipes.spellings import RENORM
 
 _LAYER_LISTS = ("layers", DEPENDENCIES)
 _METRIC_LISTS = ("metrics", "_metrics", "_compile_metrics")

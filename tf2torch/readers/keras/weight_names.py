@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -10,31 +11,18 @@ from typing import Any
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.boxes import Shape, leading_tile
 from tf2torch.common.errors import SourceError
+from tf2torch.readers.keras.config import snake_case
+from tf2torch.recipes.spellings import RENORM
 
-RENORM = ("moving_stddev", "renorm_mean", "renorm_stddev")
 NOT_TRAINED = frozenset({"moving_mean", "moving_variance", "mean", "variance", "count", "vector_u", *RENORM})
 
-# Each class's variables in stored order. `NAME?OPTION` is there only if the option is set.
-_BIAS = "bias?use_bias"
-_AFFINE = ("gamma?scale", "beta?center")
-_VARIABLES: dict[str, tuple[str, ...]] = {
-    r"(einsum_)?dense|conv[123]d(_transpose)?|locally_connected[12]d": ("kernel", _BIAS),
-    r"depthwise_conv[12]d": ("depthwise_kernel", _BIAS),
-    r"separable_conv[12]d": ("depthwise_kernel", "pointwise_kernel", _BIAS),
-    r"(simple_rnn|gru|lstm|conv_lstm)_cell|cu_dnn(gru|lstm)": ("kernel", "recurrent_kernel", _BIAS),
-    r"embedding": ("embeddings",),
+# The variables of the classes that no recipe serves, as `Recipe.keras` spells them.
+_WITHOUT_RECIPE: dict[str, tuple[str, ...]] = {
+    r"locally_connected[12]d": ("kernel", "bias?use_bias"),
     r"reversible_embedding": ("embeddings", "reverse_embeddings?untied"),
-    r"(sync_)?batch_normalization": (
-        *_AFFINE,
-        "moving_mean",
-        "moving_variance",
-        *(f"{name}?renorm" for name in RENORM),
-    ),
-    r"(layer|group)_normalization": _AFFINE,
     r"rms_normalization": ("scale",),
     r"normalization": ("mean", "variance", "count"),
     r"spectral_normalization": ("kernel?holds_kernel", "vector_u"),
-    r"p_re_lu": ("alpha",),
     r"attention": ("scale?use_scale", "concat_score_weight?concat"),
     r"additive_attention": ("scale",),
     r"random_fourier_features": ("kernel_scale", "unscaled_kernel", "bias"),
@@ -50,8 +38,15 @@ def is_known_class(kind: str) -> bool:
     return bool(_variables_of(kind))
 
 
+@cache
 def _variables_of(kind: str) -> tuple[str, ...]:
-    return next((names for pattern, names in _VARIABLES.items() if re.fullmatch(pattern, kind)), ())
+    from tf2torch.recipes import RECIPES  # a file that stores its weights' names is listed sooner without it
+
+    for recipe in RECIPES.values():
+        for classes, variables in recipe.keras.items():
+            if kind in map(snake_case, classes.split()):
+                return variables
+    return next((names for pattern, names in _WITHOUT_RECIPE.items() if re.fullmatch(pattern, kind)), ())
 
 
 def weight_names(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor]) -> list[str] | None:
@@ -59,7 +54,7 @@ def weight_names(kind: str, options: Mapping[str, Any], tensors: Sequence[Tensor
     variables = _variables_of(kind)
     if not variables:
         return None
-    if options and _AFFINE[0] in variables and "center" not in options:
+    if options and "gamma?scale" in variables and "center" not in options:
         return None  # somebody's own class under a built-in's name, in a config that gives no module
     if kind in ("dense", "einsum_dense", "embedding") and (quantized := _quantized(kind, options, tensors)):
         return quantized

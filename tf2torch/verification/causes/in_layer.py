@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tf2torch.graph.dataflow import DataOp
+from tf2torch.recipes.convolutions import CONV
+from tf2torch.recipes.registry import recipe_of_module
 from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, MappedModule
 from tf2torch.verification.causes import Guess, epsilons_to_try
 from tf2torch.verification.causes.padding import convolution_guesses, transposed_guesses
@@ -45,14 +47,14 @@ def layer_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, expected
 
 
 def _epsilons(unit: MappedModule, ops: list[DataOp]) -> Iterator[Guess]:
-    names = [
-        name for name in ("eps", "epsilon", "variance_epsilon") if isinstance(getattr(unit.module, name, None), float)
-    ]
+    settings = {name: getattr(unit.module, name, "") for name in ("eps", "epsilon", "variance_epsilon")}
+    # None, as in nn.RMSNorm, stands for the epsilon of the dtype.
+    names = {name: "unset" if e is None else f"{e:g}" for name, e in settings.items() if isinstance(e, float | None)}
     is_own_norm = not type(unit.module).__module__.startswith("torch.") and not unit.channels_first
     for value in epsilons_to_try(ops):
         short = f"{value:.3e}".replace("e-0", "e-").replace(".000e", "e")
         for name in names:
-            fix = f"epsilon is {getattr(unit.module, name):g}, TensorFlow's is {value:g}. Set {name}={short}"
+            fix = f"epsilon is {names[name]}, TensorFlow's is {value:g}. Set {name}={short}"
             yield Guess("epsilon", fix, unit.variant(**{name: value}))
         if is_own_norm and not names:
             fix = f"the epsilon in its code is not TensorFlow's, {value:g}. Write {short}"
@@ -81,7 +83,9 @@ def _attention(unit: MappedModule, module: nn.MultiheadAttention) -> Iterator[Gu
         fix = f"it has {module.num_heads} heads, TensorFlow's has {heads}. Set num_heads={heads}"
         yield Guess("heads", fix, unit.variant(num_heads=heads, head_dim=module.embed_dim // heads))
     packed = {name: t for name in ("in_proj_weight", "in_proj_bias") if (t := getattr(module, name)) is not None}
-    for order in list(permutations(range(3)))[1:] if "in_proj_weight" in packed else []:
+    if "in_proj_weight" not in packed:
+        return
+    for order in list(permutations(range(3)))[1:]:
         tensors = {name: torch.cat([t.chunk(3)[part] for part in order]) for name, t in packed.items()}
         fix = "query, key and value are joined in another order. Join them as q, k, v, or use `layer: attention`"
         yield Guess("swapped_weights", fix, unit.variant(**tensors))
@@ -92,9 +96,10 @@ def _weight_layouts(unit: MappedModule) -> Iterator[Guess]:
         name: t for name, t in unit.module.state_dict().items() if name in unit.targets and t.is_floating_point()
     }
     for name, weight in tensors.items():
-        recipe = "`layer: dense`" if weight.ndim == 2 else "`layer: conv`"
+        own = recipe_of_module(unit.module)
+        recipe = own.name if own else "dense" if weight.ndim == 2 else "conv"
         for what, changed in _rearranged(weight):
-            fix = f"its {name} {what}. Correct the mapping's ops, or use {recipe}"
+            fix = f"its {name} {what}. Correct the mapping's ops, or use `layer: {recipe}`"
             yield Guess("layout", fix, unit.variant(**{name: changed}))
     for first, second in combinations(tensors, 2):
         if tensors[first].shape == tensors[second].shape:
@@ -108,8 +113,9 @@ def _rearranged(weight: Tensor) -> Iterator[tuple[str, Tensor]]:
     spatial = list(range(2, weight.ndim))
     if weight.ndim == 2 and weight.shape[0] == weight.shape[1]:
         yield "is transposed", weight.T
-    stored = weight.reshape(*weight.shape[2:], weight.shape[1], weight.shape[0])
-    yield "was reshaped where it needs transposing", stored.permute(-1, -2, *range(weight.ndim - 2))
+    order = CONV.order(weight.ndim)  # a dense kernel is a convolution's with no window
+    stored = weight.reshape([weight.shape[order.index(axis)] for axis in range(weight.ndim)])
+    yield "was reshaped where it needs transposing", stored.permute(order)
     if spatial:
         yield "is mirrored", weight.flip(spatial)
         for order in list(permutations(range(weight.ndim)))[1:]:

@@ -17,18 +17,13 @@ from tf2torch.verification.causes import Guess
 
 def recurrent_guesses(unit: MappedModule) -> Iterator[Guess]:
     module: Any = unit.module
-    gates = (
-        "ifgo"
-        if isinstance(module, nn.LSTM | nn.LSTMCell)
-        else "rzn"
-        if isinstance(module, nn.GRU | nn.GRUCell)
-        else ""
-    )
+    gates = ""
+    if isinstance(module, nn.LSTM | nn.LSTMCell | nn.GRU | nn.GRUCell):
+        gates = "ifgo" if isinstance(module, nn.LSTM | nn.LSTMCell) else "rzn"
     tensors = {name: t for name, t in module.named_parameters(recurse=False) if not name.startswith("weight_hr")}
     recipe = f"`layer: {'lstm' if len(gates) == 4 else 'gru'}`"
-    for offset, order in product(
-        (0, 1, -1) if len(gates) == 4 else (0,), permutations(range(len(gates))) if gates else []
-    ):
+    orders = list(permutations(range(len(gates)))) if gates else []
+    for offset, order in product((0, 1, -1) if len(gates) == 4 else (0,), orders):
         changed = {name: torch.cat([t.chunk(len(gates))[gate] for gate in order]) for name, t in tensors.items()}
         for name in changed:
             if name.startswith("bias_ih") and offset:

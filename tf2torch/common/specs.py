@@ -12,9 +12,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tf2torch.common.text import did_you_mean
-from tf2torch.mapping.yaml_tree import Malformed, Value
 
 Schema = dict[str, Any]
+
+
+class Malformed(Exception):
+    """One or more (line, message) mistakes in how the file is written."""
+
+    def __init__(self, *mistakes: tuple[int, str]) -> None:
+        self.mistakes = mistakes
+
+
+@dataclass(slots=True)
+class Value:
+    line: int
+    content: str | list[Value] | dict[str, Value] | None
+    size: int = 1  # with aliases expanded
+    depth: int = 0
 
 
 class Spec:
