@@ -81,3 +81,28 @@ def attention(layer: StoredLayer, separate: bool = False) -> Weights:
         "out_proj.weight": weights["out_proj"],
         "out_proj.bias": made["out_proj.bias"],
     }
+
+
+_GROUPED = (_QUERY, _KEY, _VALUE, _OUTPUT._replace(module="o_proj"))
+_GATE = Sublayer("gate", "gate_proj", ("gate", "gate_dense", "_gate_dense"))
+
+
+def _heads(layer: StoredLayer) -> list[int]:
+    return [layer.part(projection.scopes).main(KERNEL, [3]).shape[1] for projection in (_QUERY, _KEY, _VALUE)]
+
+
+@recipe(
+    "group_query_attention",
+    keras={"GroupQueryAttention GroupedQueryAttention": ()},
+    axes=DENSE,  # of each projection
+    sublayers=(*_GROUPED, _GATE),
+    shown_by=lambda layer, module: len(set(_heads(layer))) > 1,
+)
+def group_query_attention(layer: StoredLayer) -> Weights:
+    """GroupQueryAttention to q_proj, k_proj, v_proj and o_proj, and to gate_proj if it has a gate."""
+    query, key, value = _heads(layer)
+    if key != value or not key or query % key:
+        raise Misfit(f"its {query} query heads do not form groups over {key} key heads and {value} value heads")
+    projections = (*_GROUPED, _GATE) if any(map(layer.has, _GATE.scopes)) else _GROUPED
+    made = {name: weight for projection in projections for name, weight in _as_linear(layer, projection).items()}
+    return {name: weight for name, weight in made.items() if not isinstance(weight, Supplied)}

@@ -106,6 +106,35 @@ def group_norm(layer: StoredLayer) -> Weights:
     return layer_norm(layer)
 
 
+def _is_rms_norm(layer: StoredLayer, module: object) -> bool:
+    """Only RMSNormalization calls its weight `scale`, and has no `center` in its config."""
+    return layer.has("scale") and "center" not in layer.settings
+
+
+@recipe(
+    "rms_norm",
+    keras={"RMSNormalization": ("scale",)},
+    spellings=GAMMA,
+    modules=("nn.RMSNorm",),
+    is_one_op=True,
+    named="rms",
+    shown_by=_is_rms_norm,
+    build=lambda settings, shapes: Constructor(
+        "nn.RMSNorm", (shapes["weight"],), {"eps": settings.get("epsilon", 1e-6)}
+    ),
+)
+def rms_norm(layer: StoredLayer) -> Weights:
+    """RMSNormalization to nn.RMSNorm, or to a module of your own with one `weight`."""
+    if layer.get((*BETA, *MEAN)):
+        raise Misfit("it has an offset or moving statistics, which an RMS norm does not")
+    scale = layer.need(GAMMA)
+    if "center" in layer.settings:
+        layer.note("its config is that of a norm that uses the mean, which nn.RMSNorm does not.")
+    elif note := _misplaced_axes(layer, "An RMSNormalization", "nn.RMSNorm"):
+        layer.remarks.notes.append(note)
+    return {"weight": scale}
+
+
 def _unlike_torch(layer: StoredLayer) -> str:
     settings = layer.settings
     if settings.get("rms_scaling") is True:
@@ -115,11 +144,16 @@ def _unlike_torch(layer: StoredLayer) -> str:
         )
     if layer.has("scale") and "axis" in settings and "center" not in settings:
         return "An RMSNormalization does not subtract the mean, so it needs nn.RMSNorm, and not nn.LayerNorm."
+    return _misplaced_axes(layer, "A LayerNormalization", "nn.LayerNorm")
+
+
+def _misplaced_axes(layer: StoredLayer, keras: str, module: str) -> str:
+    settings = layer.settings
     # tf-keras counts the axes from the front and stores no rank, so only a gap between them shows there.
     axis = settings.get("axis") if "groups" not in settings else None
     axes = sorted(one for one in (axis if isinstance(axis, list) else [axis]) if isinstance(one, int))
     if axes and (axes[-1] < -1 or (axes[0] * axes[-1] > 0 and axes[-1] - axes[0] >= len(axes))):
-        return f"A LayerNormalization works on the axes {axes}, and nn.LayerNorm on the last. Move them there first."
+        return f"{keras} works on the axes {axes}, and {module} on the last. Move them there first."
     return ""
 
 
