@@ -29,6 +29,7 @@ LAYERS = [
     ("BatchNormalization", {"epsilon": 0.1}, IMAGE),
     ("LayerNormalization", {"epsilon": 0.1}, STEPS),
     ("GroupNormalization", {"groups": 2}, IMAGE),
+    ("RMSNormalization", {"epsilon": 0.1}, STEPS),
     ("PReLU", {"shared_axes": [1, 2]}, IMAGE),
     ("LSTM", {"units": 3, "return_sequences": True}, STEPS),
     ("GRU", {"units": 3, "return_sequences": True, "reset_after": False}, STEPS),
@@ -57,6 +58,8 @@ def assert_builds(folder, kind, settings, shape):
 
 @pytest.mark.parametrize(("kind", "settings", "shape"), LAYERS)
 def test_the_built_module_computes_the_layer(tmp_path, kind, settings, shape):
+    if not hasattr(keras.layers, kind):
+        pytest.skip("needs a later Keras")
     assert_builds(tmp_path, kind, settings, shape)
 
 

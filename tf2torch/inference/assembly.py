@@ -34,15 +34,15 @@ class Assembly:
 class Assembler:
     def __init__(self, checkpoint: Checkpoint, context: LayoutContext) -> None:
         self._checkpoint, self._context = checkpoint, context
-        self._ways: dict[Link, list[Candidate] | str] = {}
+        self._candidates: dict[Link, list[Candidate] | str] = {}
 
     def conversions(self, link: Link) -> list[Candidate]:
-        if link not in self._ways:
+        if link not in self._candidates:
             try:
-                self._ways[link] = candidates_of(link, self._context)
+                self._candidates[link] = candidates_of(link, self._context)
             except Misfit as misfit:
-                self._ways[link] = str(misfit)
-        found = self._ways[link]
+                self._candidates[link] = str(misfit)
+        found = self._candidates[link]
         return [] if isinstance(found, str) else found
 
     def assemble(self, pairs: Pairs, chosen: Mapping[TargetLayer, int]) -> Assembly:
@@ -50,23 +50,23 @@ class Assembler:
         assembly, additions = Assembly(), dict[SourceLayer, FlatRule]()
         for link in links_of(pairs):
             conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.destinations)
-            way = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
-            assembly.rules[link] = way.rules
+            candidate = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
+            assembly.rules[link] = candidate.rules
             if not conversions:
-                assembly.misfits[link] = str(self._ways[link])
-            for norm, path in way.folds.items():
+                assembly.misfits[link] = str(self._candidates[link])
+            for norm, path in candidate.folds.items():
                 additions.setdefault(norm, {})["with"] = {"fold_bias": path}
-            for norm, ops in way.reorders.items():
+            for norm, ops in candidate.reorders.items():
                 additions.setdefault(norm, {})["ops"] = ops
         compounds: dict[str, list[Link]] = {}
         for link, rules in assembly.rules.items():
-            origin = link.origins[0]
-            if origin in additions and rules:
-                assembly.rules[link] = [rules[0] | additions[origin], *rules[1:]]
-            if origin.compound:
-                compounds.setdefault(origin.compound, []).append(link)
-            elif origin.family == "recurrent" and rules:
-                assembly.rules[link] = [self._without_wrappers(rules[0], origin), *rules[1:]]
+            source_layer = link.origins[0]
+            if source_layer in additions and rules:
+                assembly.rules[link] = [rules[0] | additions[source_layer], *rules[1:]]
+            if source_layer.compound:
+                compounds.setdefault(source_layer.compound, []).append(link)
+            elif source_layer.family == "recurrent" and rules:
+                assembly.rules[link] = [self._without_wrappers(rules[0], source_layer), *rules[1:]]
         for scope, members in compounds.items():
             if rule := self._compound(scope, members, [assembly.rules[link] for link in members]):
                 for link in members:
@@ -83,7 +83,7 @@ class Assembler:
         return rule
 
     def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[FlatRule]]) -> FlatRule | None:
-        origins = [origin for link in links for origin in link.origins]
+        origins = [source_layer for link in links for source_layer in link.origins]
         pairs = [pair for link in links for pair in link.pairs]
         modules = {source.role: target.layer.owner for target, source in pairs}
         targets = [target.layer for target, _ in pairs]
@@ -138,7 +138,7 @@ class Assembler:
 
     def _takes_just(self, rule: FlatRule, origins: Sequence[SourceLayer]) -> bool:
         taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
-        return taken == {tensor for origin in origins for tensor in origin.tensors.values()}
+        return taken == {tensor for source_layer in origins for tensor in source_layer.tensors.values()}
 
     def _fits(self, rule: FlatRule, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]) -> bool:
         wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}

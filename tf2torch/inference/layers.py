@@ -15,7 +15,7 @@ QKV = ("query", "key", "value")
 
 
 @dataclass(eq=False, kw_only=True)
-class Layer:
+class WeightedLayer:
     name: str
     route: tuple[str, ...]
     family: Family = "plain"
@@ -40,7 +40,7 @@ class Layer:
 
 
 @dataclass(eq=False, kw_only=True)
-class SourceLayer(Layer):
+class SourceLayer(WeightedLayer):
     """A layer of the source."""
 
     node: Node
@@ -55,7 +55,7 @@ class SourceLayer(Layer):
 
 
 @dataclass(eq=False, kw_only=True)
-class TargetLayer(Layer):
+class TargetLayer(WeightedLayer):
     """A layer of the torch model."""
 
     module: Any
@@ -102,7 +102,7 @@ class Part:
 Pairs = dict[Part, Part]  # from torch's to the source's
 
 
-def parts_of(layers: Iterable[Layer]) -> list[Part]:
+def parts_of(layers: Iterable[WeightedLayer]) -> list[Part]:
     return [Part(layer, index) for layer in layers for index in range(len(layer.cuts) or 1)]
 
 

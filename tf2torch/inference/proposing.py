@@ -10,7 +10,7 @@ from torch import nn
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
-from tf2torch.inference.layers import Layer, Link, Pairs, Part, SourceLayer, TargetLayer, links_of
+from tf2torch.inference.layers import Link, Pairs, Part, SourceLayer, TargetLayer, WeightedLayer, links_of
 from tf2torch.inference.proposal import FlatRule, Ops, Proposal, Question, listed, tensor_rule
 from tf2torch.inference.reshaping import reshapings
 
@@ -157,7 +157,7 @@ class ProposalBuilder:
         proposal.ignore += [path for origin in (*skipped, *unused) for path in origin.tensors]
 
 
-def _names(layers: Sequence[Layer]) -> list[str]:
+def _names(layers: Sequence[WeightedLayer]) -> list[str]:
     return list(dict.fromkeys(layer.name for layer in layers))
 
 

@@ -28,13 +28,13 @@ def _kernel_recipes() -> tuple[str, ...]:
 
 
 def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool]) -> list[SourceLayer]:
-    origins: list[SourceLayer] = []
+    source_layers: list[SourceLayer] = []
     for layer in weight_groups(checkpoint):
-        found = list(_Reader(checkpoint, layer).origins())
-        for origin in found:
-            _measure(origin, is_depthwise)
-        origins += found
-    return as_stated(checkpoint, origins)
+        found = list(_Reader(checkpoint, layer).source_layers())
+        for source_layer in found:
+            _measure(source_layer, is_depthwise)
+        source_layers += found
+    return as_stated(checkpoint, source_layers)
 
 
 def read_with(recipe: str, node: Node, **options: Any) -> dict[str, Expr | Supplied]:
@@ -54,7 +54,7 @@ class _Reader:
         self._left = {tensor: spelled for spelled, tensor in layer.tensors.items() if tensor.dtype.itemsize}
         self._route = tuple(checkpoint.split(layer.scope)) if layer.scope else ()
 
-    def origins(self) -> Iterator[SourceLayer]:
+    def source_layers(self) -> Iterator[SourceLayer]:
         yield from self._recurrent()
         yield from self._by_recipes("batch_norm")
         yield from self._separable()
@@ -137,37 +137,43 @@ class _Reader:
             yield self._take(list(found.values()), family="batch_norm", loose=loose, has_bias="bias" in found)
 
 
-def _measure(origin: SourceLayer, is_depthwise: Callable[[Tensor], bool]) -> None:
-    main, *others = origin.tensors.values()
-    shape = origin.shape
-    if origin.family != "plain" or not shape or not origin.recipes:
+def _measure(source_layer: SourceLayer, is_depthwise: Callable[[Tensor], bool]) -> None:
+    main, *others = source_layer.tensors.values()
+    shape = source_layer.shape
+    if source_layer.family != "plain" or not shape or not source_layer.recipes:
         return
-    if others and len(shape) > 1 and origin.has_bias:
-        origin.rows = others[0].size
-    elif origin.recipes[0] == "embedding" or main.layout in ("OI", "OHWI"):
-        origin.rows = shape[0]
-    elif origin.role not in ("", "output", "pointwise") or (len(shape) > 2 and is_depthwise(main)):
-        origin.rows = shape[-2] * shape[-1]
+    if others and len(shape) > 1 and source_layer.has_bias:
+        source_layer.rows = others[0].size
+    elif source_layer.recipes[0] == "embedding" or main.layout in ("OI", "OHWI"):
+        source_layer.rows = shape[0]
+    elif source_layer.role not in ("", "output", "pointwise") or (len(shape) > 2 and is_depthwise(main)):
+        source_layer.rows = shape[-2] * shape[-1]
     else:
-        origin.rows = shape[-1]
+        source_layer.rows = shape[-1]
 
 
-def as_stated(checkpoint: Checkpoint, origins: list[SourceLayer]) -> list[SourceLayer]:
-    holders = {tensor: origin for origin in origins for tensor in origin.tensors.values()}
+def as_stated(checkpoint: Checkpoint, source_layers: list[SourceLayer]) -> list[SourceLayer]:
+    holders = {tensor: source_layer for source_layer in source_layers for tensor in source_layer.tensors.values()}
     cells, absorbed = [], set[Tensor]()
     for number, layer in enumerate(checkpoint.stated_layers):
         if layer.is_recurrent:
             cells.append(_cell(checkpoint, layer))
             absorbed.update(layer.kernels, layer.biases)
-        elif (origin := holders.get(layer.kernels[0])) and origin.family == "plain" and not origin.compound:
+        elif (
+            (source_layer := holders.get(layer.kernels[0]))
+            and source_layer.family == "plain"
+            and not source_layer.compound
+        ):
             if not layer.is_named:
-                origin.route = (f"layer_{number}",)
+                source_layer.route = (f"layer_{number}",)
             absorbed.update(layer.biases, layer.zeros)
             # Zeros fit a torch layer with a bias or without, as a layer with no bias does.
-            if layer.biases and not origin.has_bias and not is_all_zeros(bias := layer.biases[0]):
-                origin.tensors[bias.path], origin.loose["bias"] = bias, bias.path
-                origin.has_bias, origin.rows = True, bias.size
-    return [origin for origin in origins if not absorbed.issuperset(origin.tensors.values())] + cells
+            if layer.biases and not source_layer.has_bias and not is_all_zeros(bias := layer.biases[0]):
+                source_layer.tensors[bias.path], source_layer.loose["bias"] = bias, bias.path
+                source_layer.has_bias, source_layer.rows = True, bias.size
+    return [
+        source_layer for source_layer in source_layers if not absorbed.issuperset(source_layer.tensors.values())
+    ] + cells
 
 
 def _cell(checkpoint: Checkpoint, layer: StatedLayer) -> SourceLayer:

@@ -26,7 +26,7 @@ def find_target_layers(model: nn.Module) -> list[TargetLayer]:
         if not parameter.tied_to:
             owner, _, name = key.rpartition(".")
             held.setdefault(owner, {})[name] = parameter.shape
-    found = [layer for owner, shapes in held.items() for layer in _Reader(modules, owner, shapes).destinations()]
+    found = [layer for owner, shapes in held.items() for layer in _Reader(modules, owner, shapes).target_layers()]
     for layer in found:
         layer.is_buffer = layer.family == "plain" and trained.isdisjoint(layer.members)
     return found
@@ -38,7 +38,7 @@ class _Reader:
         self._traits = traits_of(self._module)
         self._is_projection = isinstance(modules.get(owner.rpartition(".")[0]), nn.MultiheadAttention) and bool(owner)
 
-    def destinations(self) -> Iterator[TargetLayer]:
+    def target_layers(self) -> Iterator[TargetLayer]:
         if isinstance(self._module, nn.MultiheadAttention):
             yield self._attention()
         yield from self._recurrent()

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.graph.op_table import MULTIPLIES, Ops
-from tf2torch.inference.layers import Layer, Part, SourceLayer, TargetLayer, parts_of
+from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, WeightedLayer, parts_of
 
 _MULTIPLIES = Ops(
     MULTIPLIES, r"(?=[a-z])\w*((conv|linear|mul|einsum|div|norm|prelu|lstm|gru|rnn|dot|attention)\w*|m[mv])"
@@ -49,7 +49,7 @@ class _Uses:
         return len(self.parts) - 1
 
 
-def wire(layers: Iterable[Layer], ops: Iterable[DataOp], outputs: Mapping[str, str]) -> list[Part]:
+def wire(layers: Iterable[WeightedLayer], ops: Iterable[DataOp], outputs: Mapping[str, str]) -> list[Part]:
     """The parts that ran, in execution order, and then the others. `ops` is the data path of either framework."""
     parts, holders = parts_of(layers), dict[str, list[Part]]()
     for part in parts:
@@ -148,7 +148,7 @@ def with_biases_joined(layers: list[AnyLayer], parts: Sequence[Part]) -> list[An
     return [layer for layer in layers if layer not in joined]
 
 
-def _takes_bias(layer: Layer, size: int) -> bool:
+def _takes_bias(layer: WeightedLayer, size: int) -> bool:
     return layer.family == "plain" and not layer.has_bias and size in (layer.rows, *layer.shape)
 
 

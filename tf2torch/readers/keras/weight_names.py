@@ -20,7 +20,6 @@ NOT_TRAINED = frozenset({"moving_mean", "moving_variance", "mean", "variance", "
 _WITHOUT_RECIPE: dict[str, tuple[str, ...]] = {
     r"locally_connected[12]d": ("kernel", "bias?use_bias"),
     r"reversible_embedding": ("embeddings", "reverse_embeddings?untied"),
-    r"rms_normalization": ("scale",),
     r"normalization": ("mean", "variance", "count"),
     r"spectral_normalization": ("kernel?holds_kernel", "vector_u"),
     r"attention": ("scale?use_scale", "concat_score_weight?concat"),
