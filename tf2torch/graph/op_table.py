@@ -1,4 +1,4 @@
-"""What each op is. TensorFlow's ops are spelled `LikeThis`, and TFLite's `LIKE_THIS`."""
+"""What each op is. TensorFlow's ops are spelled `LikeThis`, TFLite's `LIKE_THIS`, and torch's `like_this`."""
 
 from __future__ import annotations
 
@@ -33,8 +33,15 @@ QUANTISES = Ops(r"Dequantize QuantizeAndDequantize FakeQuantWithMinMax(Args|Vars
 REARRANGES = Ops(KEEPS_VALUES, RESHAPES, "StridedSlice Slice Split SplitV Unpack Pack Concat Tile Reverse Unique")
 READS_SHAPE = Ops(
     "Shape ShapeN Size Rank ZerosLike OnesLike VariableShape TensorArraySize TensorListLength TensorListElementShape",
-    "SHAPE RANK ZEROS_LIKE",
+    r"SHAPE RANK ZEROS_LIKE new_\w+ [a-z]\w*_like",
 )
+READS_FIRST = Ops(r"[a-z]\w*_as to")  # any other operand gives only a shape, a dtype or a device
+# Ops whose first output has the shape of their first input, or at least its batch size.
+KEEPS_SHAPE = Ops(
+    "StopGradient Cast ZerosLike OnesLike Reverse ReverseSequence BiasAdd FusedBatchNorm",
+    "Relu6? LeakyRelu Elu Selu Sigmoid Tanh Softmax",
+)
+KEEPS_BATCH = Ops("Conv[23]D DepthwiseConv2dNative (Max|Avg)Pool(3D)? Resize(Bilinear|NearestNeighbor)")
 
 # Ops that take weights.
 GATHER = Ops("Gather ResourceGather GATHER EMBEDDING_LOOKUP")
@@ -67,7 +74,16 @@ CARRIES = Ops(KEEPS_VALUES, SWITCH, ENTER)  # its first input, also into a TF1 b
 
 TAKES_KERNEL = Ops(CONTRACTS, CONVOLVES, BATCH_NORM, RECURRENT, WHILE, BRANCHES, ENTER, "BiasAdd")
 # A weight that reaches any other op is a table, which is only added, joined or looked up.
-MULTIPLIES = Ops(CONTRACTS, CONVOLVES, BATCH_NORM, RECURRENT, WHILE, CALL, r"Mul\w* \w*Div\w* MUL DIV")
+MULTIPLIES = Ops(
+    CONTRACTS,
+    CONVOLVES,
+    BATCH_NORM,
+    RECURRENT,
+    WHILE,
+    CALL,
+    r"Mul\w* \w*Div\w* MUL DIV",
+    r"(?=[a-z])\w*(conv|linear|mul|einsum|div|norm|prelu|lstm|gru|rnn|dot|attention)\w* (?=[a-z])\w*m[mv]",
+)
 
 # Ops that have state.
 ASSIGNS = Ops("Assign AssignVariableOp ASSIGN_VARIABLE")

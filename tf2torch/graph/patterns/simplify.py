@@ -1,0 +1,69 @@
+"""Remove the ops that say nothing about a model: identities, reads of weights, and arithmetic on constants."""
+
+from tf2torch.checkpoint import Tensor
+from tf2torch.common.dtypes import DTYPES
+from tf2torch.graph.control_flow import drop_side_effects, loops_of
+from tf2torch.graph.core import Graph, Node, TensorType, node_name, passed_input
+from tf2torch.graph.op_table import ASSIGNS, CONSTANT, PASSES_THROUGH, VARIABLE
+from tf2torch.graph.patterns.values import InMemory, Values, op_kind
+
+
+def simplify(graph: Graph) -> None:
+    """TF1's loops are left alone, since their identities and constants tie ops to the loop's frame."""
+    drop_side_effects(graph)
+    graph.prune()
+    nodes, values = list(graph.nodes.values()), Values(graph)
+    kept = {*loops_of(graph), *map(node_name, graph.inputs.values()), *(name for n in nodes for name in n.controls)}
+    assigned = {node_name(node.inputs[0]) for node in nodes if op_kind(node) in ASSIGNS}
+    tied: set[str] = set()  # to a TF1 branch
+    aliases: dict[str, str] = {}
+    first_reads: dict[str, str] = {}
+    for node in nodes:
+        node.inputs = [aliases.get(tensor, tensor) for tensor in node.inputs]
+        if node.controls or not tied.isdisjoint(map(node_name, node.inputs)):
+            tied.add(node.name)
+        if node.name in kept or node.controls:
+            continue
+        source = graph.producer(node.inputs[0]) if op_kind(node) == "ReadVariableOp" else node
+        if op_kind(source) in VARIABLE and source.weight and source.name not in assigned and node.kind != "VarHandleOp":
+            if first_reads.setdefault(source.name, node.name) == node.name:
+                _hold(node, source)
+            else:
+                aliases[f"{node.name}:0"] = f"{first_reads[source.name]}:0"
+        elif changes_nothing(values, node):
+            aliases |= {tensor: passed_input(node, tensor) for tensor in node.outputs}
+        elif op_kind(node) not in CONSTANT and node.name not in tied:
+            aliases |= _folded(values, node)
+    graph.redirect(aliases)
+    graph.prune()
+
+
+def changes_nothing(values: Values, node: Node) -> bool:
+    kind = op_kind(node)
+    if kind == "Cast":
+        return bool(node.attrs.get("SrcT") == node.attrs["DstT"])
+    if kind == "Transpose":
+        order = values.integers(node.inputs[1])
+        return order is not None and order == sorted(order)
+    if kind == "Reshape":
+        shape = values.graph.type_of(node.inputs[0]).shape
+        return shape is not None and None not in shape and shape == values.graph.type_of(f"{node.name}:0").shape
+    return kind in PASSES_THROUGH and not kind.endswith("Gradient")  # those matter in training
+
+
+def _hold(node: Node, variable: Node) -> None:
+    """Make the node a constant that holds the variable's weight, as in a frozen graph."""
+    assert variable.value
+    node.value, node.weight, node.origin = variable.value, variable.weight, variable.origin
+    node.kind, node.inputs, node.attrs = "Const", [], {"dtype": node.value.dtype}
+    node.types = [TensorType(node.value.dtype.name, node.value.shape)]
+
+
+def _folded(values: Values, node: Node) -> dict[str, str]:
+    aliases = {}
+    for tensor in node.outputs:
+        if (result := values.constant(tensor)) is not None:
+            dtype = DTYPES[values.graph.type_of(tensor).dtype]
+            value = Tensor(f"{node.name}/value", result.shape, dtype, InMemory(result), role="other")
+            aliases[tensor] = values.graph.add_constant(value)
+    return aliases

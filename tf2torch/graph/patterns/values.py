@@ -1,0 +1,231 @@
+"""Work out constants and shape arithmetic with NumPy.
+
+Arithmetic on free dimensions is judged by what it gives for several trial sizes, small and large, since each version
+of each library spells it differently.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from math import prod
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from tf2torch.common import boxes
+from tf2torch.common.dtypes import DTYPES, Array
+from tf2torch.graph.core import Graph, Layer, Node, index_of
+from tf2torch.graph.op_table import CONSTANT, KEEPS_BATCH, KEEPS_SHAPE
+
+MAX_SIZE = 4096  # numbers in a value that is worked out
+_MAX_DEPTH = 60
+_TRIAL_SIZES = [(1, 2), (2, 9), (10, 99), (10, 99), (10, 99), (100, 999), (1000, 9999), (10**6, 10**7)]
+TRIALS = range(len(_TRIAL_SIZES))
+_INDICES = ("int32", "int64")
+Size = int | str  # a free dimension is named after the first tensor that has it
+Attrs = Mapping[str, Any]
+
+
+def op_kind(node: Node) -> str:
+    """A layer has none, although a class such as Conv2D is named like an op."""
+    return "" if isinstance(node, Layer) else node.kind
+
+
+def integers(values: Array) -> list[int]:
+    return [int(value) for value in values.reshape(-1)]
+
+
+def slice_index(attrs: Attrs, begin: Array, end: Array, strides: Array) -> tuple[Any, ...]:
+    """The NumPy index that a StridedSlice stands for."""
+    index: list[Any] = []
+    for axis, (start, stop, step) in enumerate(zip(integers(begin), integers(end), integers(strides), strict=True)):
+        flags = {name.removesuffix("_mask") for name in attrs if name.endswith("_mask") and attrs[name] >> axis & 1}
+        if "ellipsis" in flags:
+            index.append(...)
+        elif "new_axis" in flags:
+            index.append(None)
+        elif "shrink_axis" in flags:
+            index.append(start)
+        else:
+            index.append(slice(None if "begin" in flags else start, None if "end" in flags else stop, step))
+    return tuple(index)
+
+
+def _small(shape: Any) -> list[int]:
+    if prod(sizes := integers(np.asarray(shape))) > MAX_SIZE:
+        raise ValueError("too large to work out")
+    return sizes
+
+
+def _slice(_: Attrs, x: Array, begin: Array, size: Array) -> Any:
+    return x[tuple(slice(at, None if n < 0 else at + n) for at, n in zip(integers(begin), integers(size), strict=True))]
+
+
+def _gather(attrs: Attrs, x: Array, indices: Array, axis: Any = 0) -> Any:
+    return None if attrs.get("batch_dims") else np.take(x, indices.astype(int), int(axis))
+
+
+def _cast(attrs: Attrs, x: Array) -> Any:
+    if x.dtype == object and None in x.flat:
+        return x if attrs["DstT"].name in _INDICES else None
+    return x.astype(attrs["DstT"].numpy)
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *operands: function(*operands)
+
+
+_OPS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Add", "AddV2"), _elementwise(np.add)),
+    "Sub": _elementwise(np.subtract),
+    "Mul": _elementwise(np.multiply),
+    "Neg": _elementwise(np.negative),
+    "RealDiv": _elementwise(np.divide),
+    "FloorDiv": _elementwise(np.floor_divide),
+    "FloorMod": _elementwise(np.mod),
+    "Maximum": _elementwise(np.maximum),
+    "Minimum": _elementwise(np.minimum),
+    "Sqrt": _elementwise(np.sqrt),
+    "Rsqrt": lambda _, x: 1 / np.sqrt(x),
+    "Cast": _cast,
+    "StridedSlice": lambda a, x, *bounds: x[slice_index(a, *bounds)],
+    "Slice": _slice,
+    **dict.fromkeys(("Gather", "GatherV2"), _gather),
+    "Pack": lambda a, *parts: np.stack(parts, a.get("axis", 0)),
+    "Unpack": lambda a, x: np.moveaxis(x, a.get("axis", 0), 0),
+    "ConcatV2": lambda _, *parts: np.concatenate(parts[:-1], int(parts[-1])),
+    "Reshape": lambda _, x, shape: x.reshape(integers(shape)),
+    "ExpandDims": lambda _, x, axis: np.expand_dims(x, integers(axis)),
+    "Squeeze": lambda a, x: x.squeeze(tuple(a.get("squeeze_dims", ())) or None),
+    "Transpose": lambda _, x, order: x.transpose(integers(order)),
+    "Prod": lambda a, x, axes: x.prod(tuple(integers(axes)), keepdims=a.get("keep_dims", False)),
+    "Fill": lambda _, shape, value: np.full(_small(shape), value),
+    "Range": lambda _, a, b, step: np.arange(_small(-((a - b) // step))[0]) * step + a if a.dtype == object else None,
+}
+
+
+class InMemory:
+    """The storage of a value that was worked out."""
+
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def read(self, box: boxes.Box, out: Array) -> None:
+        out[...] = self._values[boxes.index(box)]
+
+    def verify(self) -> None:
+        """It has no checksum."""
+
+
+class Values:
+    """What is known of a graph's tensors without running it. Weights count as unknown, since training changes them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._values: dict[tuple[str, int | None], Array | None] = {}
+        self._sizes: dict[str, tuple[Size, ...] | None] = {}
+
+    def learn_sizes(self, node: Node) -> None:
+        """Name the free dimensions of its outputs. Its inputs must have had their turn."""
+        for tensor, (_, shape) in zip(node.outputs, node.types, strict=True):
+            inherited = self._inherited(node) if index_of(tensor) == 0 else {}
+            if shape is not None:
+                self._sizes[tensor] = tuple(
+                    inherited.get(axis, f"{tensor}[{axis}]") if size is None else size
+                    for axis, size in enumerate(shape)
+                )
+
+    def _inherited(self, node: Node) -> dict[int, Size]:
+        kind = op_kind(node)
+        sizes = list(self.sizes(node.inputs[0]) or ()) if node.inputs else []
+        if not sizes:
+            return {}
+        if kind in KEEPS_SHAPE:
+            return dict(enumerate(sizes))
+        if kind == "Transpose" and (order := self.integers(node.inputs[1])):
+            return {axis: sizes[source] for axis, source in enumerate(order)}
+        if kind == "ExpandDims" and (axes := self.integers(node.inputs[1])):
+            sizes.insert(axes[0] % (len(sizes) + 1), 1)
+            return dict(enumerate(sizes))
+        return {0: sizes[0]} if kind in KEEPS_BATCH else {}
+
+    def sizes(self, tensor: str) -> tuple[Size, ...] | None:
+        if tensor not in self._sizes and (shape := self.graph.type_of(tensor).shape) is not None:
+            return tuple(f"{tensor}[{axis}]" if size is None else size for axis, size in enumerate(shape))
+        return self._sizes.get(tensor)
+
+    def rank(self, tensor: str) -> int:
+        """0 if it is unknown."""
+        return len(self.sizes(tensor) or ())
+
+    def shape(self, tensor: str, trial: int) -> list[int]:
+        """Its shape in this trial, which is empty if its rank is unknown."""
+        return [_trial_size(size, trial) if isinstance(size, str) else size for size in self.sizes(tensor) or ()]
+
+    def integers(self, tensor: str, trial: int | None = None) -> list[int] | None:
+        values = self.constant(tensor, trial)
+        return integers(values) if values is not None and values.dtype == object else None
+
+    def scalar(self, tensor: str) -> float | None:
+        values = self.constant(tensor)
+        if values is None or values.size != 1 or values.ndim > 1:
+            return None
+        return float(str(values.reshape(-1)[0]))  # the shortest spelling, so that 0.001 stays 0.001
+
+    def constant(self, tensor: str, trial: int | None = None) -> Array | None:
+        """Its value, if all of it is known. Indices and sizes are Python's integers, which cannot overflow."""
+        values = self._value(tensor, trial, _MAX_DEPTH)
+        return None if values is None or (values.dtype == object and None in values.flat) else values
+
+    def _value(self, tensor: str, trial: int | None, depth: int) -> Array | None:
+        """Outside a trial, a free dimension is None. It can be moved about, but arithmetic on it fails."""
+        if (tensor, trial) not in self._values and depth:
+            try:
+                with np.errstate(all="raise"):
+                    self._values[tensor, trial] = self._evaluate(tensor, trial, depth - 1)
+            except (TypeError, ValueError, LookupError, ArithmeticError):
+                self._values[tensor, trial] = None
+        return self._values.get((tensor, trial))
+
+    def _evaluate(self, tensor: str, trial: int | None, depth: int) -> Array | None:
+        node = self.graph.producer(tensor)
+        kind, dtype = op_kind(node), DTYPES.get(self.graph.type_of(tensor).dtype)
+        if dtype is None or not (dtype.kind == "float" or dtype.name in _INDICES):
+            return None
+        result: Any = None
+        if kind in CONSTANT and node.value and not node.weight and node.value.size <= MAX_SIZE:
+            result = node.value.read()
+        elif kind in ("Shape", "Size", "Rank") and (sizes := self.sizes(node.inputs[0])) is not None:
+            known: list[Any] = [None if isinstance(size, str) else size for size in sizes]
+            shape = known if trial is None else self.shape(node.inputs[0], trial)
+            result = shape if kind == "Shape" else prod(shape) if kind == "Size" else len(shape)
+        elif kind in _OPS:
+            operands = []
+            for source in node.inputs:
+                if (operand := self._value(source, trial, depth)) is None:
+                    return None
+                operands.append(operand)
+            result = _OPS[kind](node.attrs, *operands)
+            if kind == "Unpack":
+                result = result[index_of(tensor)]
+        if result is None or np.size(result) > MAX_SIZE:
+            return None
+        return np.asarray(result).astype(object if dtype.name in _INDICES else dtype.numpy)
+
+    def reshaped(self, tensor: str, trial: int, size: int) -> list[int]:
+        """The shape that a Reshape gives to so many numbers, which is empty if it is unknown."""
+        shape = self.integers(self.graph.producer(tensor).inputs[1], trial) or []
+        rest = -prod(shape)
+        return [size // rest if length == -1 and rest > 0 else length for length in shape]
+
+    def reshapes(self, tensor: str, source: str, wanted: Callable[[list[int]], list[int]]) -> bool:
+        """Whether a Reshape always gives the shape that `wanted` makes of the source's."""
+        targets = [wanted(self.shape(source, trial)) for trial in TRIALS] if self.rank(source) else []
+        return bool(targets) and all(self.reshaped(tensor, at, prod(s)) == s for at, s in enumerate(targets))
+
+
+@cache
+def _trial_size(name: str, trial: int) -> int:
+    return Random(f"{name}{trial}").randint(*_TRIAL_SIZES[trial])
