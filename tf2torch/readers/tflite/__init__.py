@@ -42,20 +42,25 @@ def open_tflite(path: Path) -> Checkpoint:
         subgraphs = list(_subgraphs(path.absolute(), file))
         tensors = [tensor for subgraph in subgraphs for tensor in subgraph.constants.values()]
     except SourceError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
     check_expansion(str(path), file.size, sum(memory_size(tensor.shape, tensor.dtype) for tensor in tensors))
     renamed = _make_paths_unique(tensors)
     try:
         layers = stated_layers(subgraphs)
     except SourceError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
     checkpoint = Checkpoint(path, SourceKind.TFLITE, tensors, notes=_notes(tensors, renamed, layers))
     checkpoint.stated_layers = layers
     return checkpoint
 
 
-def _unreadable(path: Path, error: SourceError) -> SourceError:
+def unreadable(path: Path, error: SourceError) -> SourceError:
     return SourceError(f"{path} cannot be read as a TFLite model: {error}. Fetch or convert it again.")
+
+
+def constant_at(checkpoint: Checkpoint, subgraph: int, index: int, name: str) -> Tensor | None:
+    """The checkpoint's tensor for one that has a buffer."""
+    return checkpoint.tensors.get(f"{name or 'unnamed'}#{subgraph}.{index}") or checkpoint.tensors.get(name)
 
 
 def _subgraphs(path: Path, file: Span) -> Iterator[Subgraph]:
@@ -66,7 +71,7 @@ def _subgraphs(path: Path, file: Span) -> Iterator[Subgraph]:
     for field in (_TENSORS, OPERATORS):
         check_node_count(sum(subgraph.vector(field, 4)[1] for subgraph in subgraphs))
     codes = [builtin_code(code) for code in model.records(_OPERATOR_CODES)]
-    buffers = [_place(buffer, file) for buffer in model.records(_BUFFERS)] or [(0, 0)]
+    buffers = [buffer_extent(buffer, file) for buffer in model.records(_BUFFERS)] or [(0, 0)]
     for number, subgraph in enumerate(subgraphs):
         records, constants = subgraph.records(_TENSORS), {}
         usage = read_usage(subgraph, records, codes)
@@ -77,11 +82,11 @@ def _subgraphs(path: Path, file: Span) -> Iterator[Subgraph]:
             if buffers[buffer][1] or values.is_external(record):
                 constants[index] = _constant(path, record, buffers[buffer], usage, index)
                 constants[index].key = f"#{number}.{index}"
-        yield Subgraph(records, constants, usage.operators, subgraph.integers(_RESULTS))
+        yield Subgraph(records, constants, usage.operators, subgraph.numbers(_RESULTS))
 
 
 def _constant(path: Path, record: Record, place: tuple[int, int], usage: Usage, index: int) -> Tensor:
-    name, shape = record.text(_NAME), record.integers(_SHAPE)
+    name, shape = record.text(_NAME), record.numbers(_SHAPE)
     if len(shape) > MAX_RANK:
         raise SourceError(f"{name} claims {len(shape):,} axes, over the limit of {MAX_RANK}")
     if min(shape, default=0) < 0:
@@ -108,7 +113,7 @@ def _could_be_weight(tensor: Tensor) -> bool:
     return tensor.dtype.kind in ("float", "complex") or (tensor.dtype.kind == "int" and tensor.dtype.itemsize <= 2)
 
 
-def _place(buffer: Record, file: Span) -> tuple[int, int]:
+def buffer_extent(buffer: Record, file: Span) -> tuple[int, int]:
     """Models above 2 GiB keep their buffers behind the flatbuffer. An offset of 1 is a placeholder."""
     offset, size = buffer.number(_OFFSET, "Q"), buffer.number(_SIZE, "Q")
     if offset <= 1:

@@ -43,8 +43,11 @@ class Record:
         self._at = at
 
     def number(self, field: int, code: str) -> int:
+        return int(self.scalar(field, code))
+
+    def scalar(self, field: int, code: str, default: int = 0) -> Any:
         at = self._find(field)
-        return int(self._buffer.unpack(code, at)[0]) if at else 0
+        return self._buffer.unpack(code, at)[0] if at else default
 
     def record(self, field: int) -> Record | None:
         at = self._follow(field)
@@ -55,12 +58,15 @@ class Record:
         offsets = self._buffer.unpack("I", start, count)
         return [Record(self._buffer, start + 4 * index + offset) for index, offset in enumerate(offsets)]
 
-    def integers(self, field: int, code: str = "i") -> tuple[int, ...]:
+    def numbers(self, field: int, code: str = "i") -> tuple[Any, ...]:
         return self._buffer.unpack(code, *self.vector(field, struct.calcsize(f"<{code}")))
 
     def text(self, field: int) -> str:
+        return self.blob(field).decode("utf-8", "backslashreplace")
+
+    def blob(self, field: int) -> bytes:
         stored: bytes = self._buffer.unpack("s", *self.vector(field, 1))[0]
-        return stored.decode("utf-8", "backslashreplace")
+        return stored
 
     def vector(self, field: int, itemsize: int) -> tuple[int, int]:
         """Where a vector's elements start, and how many there are."""

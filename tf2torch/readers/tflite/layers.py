@@ -55,7 +55,7 @@ def stated_layers(subgraphs: Sequence[Subgraph]) -> list[StatedLayer]:
                 layer = StatedLayer(kernel.path, [kernel], biases, zeros, is_named=not _MADE_UP.fullmatch(kernel.path))
                 if layers.setdefault((kernel,), layer).biases != biases:
                     layers[kernel,].biases = []  # its uses disagree, so it has no one bias
-            for kind, parts in _cells(operator, subgraph.constants):
+            for kind, parts in recurrent_cells(operator, subgraph.constants):
                 if (key := tuple(parts.values())) not in layers:
                     layers[key] = _recurrent(f"{kind}#{numbers[kind]}", parts)
                     numbers[kind] += 1
@@ -87,7 +87,7 @@ def _added_after(
         output = operator.outputs[0] if operator.outputs else -1
         if not 0 <= output < len(subgraph.records) or output in subgraph.results or len(readers[output]) != 1:
             break
-        if subgraph.records[output].integers(_SHAPE)[-1:] != (size,):
+        if subgraph.records[output].numbers(_SHAPE)[-1:] != (size,):
             break
         operator = readers[output][0]
         if operator.code == ops.ADD:
@@ -98,7 +98,7 @@ def _added_after(
     return None
 
 
-def _cells(operator: Operator, constants: Mapping[int, Tensor]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def recurrent_cells(operator: Operator, constants: Mapping[int, Tensor]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Only cells that torch has too: none with peepholes, a projection, a layer norm or a second input."""
     if operator.code in ops.LSTMS:
         kind, starts, extras = "LSTM", [1], [9, 10, 11, 16, 17, 20, 21, 22, 23]

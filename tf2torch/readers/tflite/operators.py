@@ -52,12 +52,14 @@ class Usage:
     shuffled: set[int] = field(default_factory=set)
 
 
-def builtin_code(operator_code: Record) -> int:
+def operator_code(record: Record) -> int:
     """Codes above 127 needed a second, wider field; old files have only the first."""
-    code = max(operator_code.number(0, "b"), operator_code.number(3, "i"))
-    if code == _CUSTOM and operator_code.text(1) == "Convolution2DTransposeBias":
-        return MEDIAPIPE_TRANSPOSE_CONV
-    return code
+    return max(record.number(0, "b"), record.number(3, "i"))
+
+
+def builtin_code(record: Record) -> int:
+    code = operator_code(record)
+    return MEDIAPIPE_TRANSPOSE_CONV if code == _CUSTOM and record.text(1) == "Convolution2DTransposeBias" else code
 
 
 def read_usage(subgraph: Record, tensors: list[Record], codes: list[int]) -> Usage:
@@ -66,7 +68,7 @@ def read_usage(subgraph: Record, tensors: list[Record], codes: list[int]) -> Usa
         index = record.number(_CODE_INDEX, "I")
         if index >= len(codes):
             raise SourceError("an operator is of no listed kind")
-        code, given, outputs = codes[index], record.integers(_INPUTS), record.integers(_OUTPUTS)
+        code, given, outputs = codes[index], record.numbers(_INPUTS), record.numbers(_OUTPUTS)
         inputs = [origins.get(tensor, tensor) for tensor in given]
         if code in (_DEQUANTIZE, _QUANTIZE, _DENSIFY, _CAST) and inputs:
             origins.update(dict.fromkeys(outputs, inputs[0]))

@@ -21,7 +21,7 @@ _SCALE, _ZERO_POINT, _DETAILS_TYPE, _AXIS = 2, 3, 4, 6  # fields of Quantization
 _ORDER, _BLOCK_MAP, _LEVELS = 0, 1, 2  # fields of SparsityParameters
 _FORMAT, _DENSE_SIZE, _SEGMENTS, _INDICES = 0, 1, 2, 4  # fields of DimensionMetadata
 _INDEX_TYPES = {1: "int32", 2: "uint16", 3: "uint8"}
-_TYPES = dict(
+TYPES = dict(
     enumerate(
         "float32 float16 int32 uint8 int64 string bool int16 complex64 int8 float64 complex128 uint64 resource "  # noqa: SIM905
         "variant uint32 uint16 int4 bfloat16 int2 uint4 float8_e4m3fn float8_e5m2".split()
@@ -49,12 +49,12 @@ def stored_value(
         return refused(shape, "it is stored in an external file")
     if quantisation and quantisation.number(_DETAILS_TYPE, "B"):
         return refused(shape, "it has blockwise or custom quantisation")
-    if code not in _TYPES or DTYPES[_TYPES[code]].kind == "opaque":
-        return refused(shape, f"it has the type {_TYPES.get(code, code)}")
+    if code not in TYPES or DTYPES[TYPES[code]].kind == "opaque":
+        return refused(shape, f"it has the type {TYPES.get(code, code)}")
 
-    dtype = DTYPES[_TYPES[code]]
+    dtype = DTYPES[TYPES[code]]
     if hybrid and dtype.name == "uint8":  # the format had no int8 yet, so signed weights were labelled so
-        if widen or (quantisation and any(quantisation.integers(_ZERO_POINT, "q"))):
+        if widen or (quantisation and any(quantisation.numbers(_ZERO_POINT, "q"))):
             return refused(shape, "it is marked both as signed and as unsigned")
         dtype = DTYPES["int8"]
     bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
@@ -97,7 +97,7 @@ def _sparsity(path: Path, record: Record) -> Sparsity:
         else level.number(_DENSE_SIZE, "i")
         for level in record.records(_LEVELS)
     ]
-    return Sparsity(record.integers(_ORDER), record.integers(_BLOCK_MAP), levels)
+    return Sparsity(record.numbers(_ORDER), record.numbers(_BLOCK_MAP), levels)
 
 
 def _dequantised(path: Path, quantisation: Record, storage: Storage, shape: Shape, dtype: DType) -> Storage:
