@@ -1,9 +1,11 @@
-"""Show the keys of a source or of a torch model, to write a mapping from.
+"""Show the keys, layers or ops of a source, or the keys of a torch model.
 
 examples:
   tf2torch tree ckpt/ --depth 2
   tf2torch tree ckpt/ --match 'head/**' -o keys.txt
   tf2torch tree --model net.py:Net
+  tf2torch tree net.h5 --layers
+  tf2torch tree frozen.pb --ops --match Softmax
 """
 
 from __future__ import annotations
@@ -22,17 +24,23 @@ if TYPE_CHECKING:
     from tf2torch.checkpoint import Checkpoint
     from tf2torch.listing.keys import Line
 
+_GRAPH_OPTIONS = ("tf_model", "tf_model_args", "signature", "outputs", "input_shape")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, default=None)
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--layers", action="store_true", help="show each layer's kind, settings, inputs and output shape")
+    view.add_argument("--ops", action="store_true", help="list the graph's tensors, to choose inputs and outputs from")
     parser.add_argument("--depth", type=options.positive, metavar="N", help="show only N levels")
     parser.add_argument("--match", metavar="GLOB", help="show only matching paths or names")
-    parser.add_argument("--all", action="store_true", help="also list optimizer and training state")
+    parser.add_argument("--all", action="store_true", help="also list optimizer and training state, or constant ops")
     parser.add_argument("--expand", action="store_true", help="do not fold what repeats")
-    parser.add_argument("--json", action="store_true", help="every tensor, with its role and aliases")
+    parser.add_argument("--json", action="store_true", help="everything, for programs to read")
     options.takes_path(parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="write to a file"))
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
     options.add_model(parser, "show this torch model")
+    options.add_record_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,17 +48,25 @@ def run(arguments: argparse.Namespace) -> None:
 
     from tf2torch.readers import open_source
 
+    shows_graph = arguments.layers or arguments.ops
+    if shows_graph and (arguments.model or arguments.model_args or arguments.depth):
+        raise Tf2TorchError("--model and --depth have no use with --layers or --ops. Leave them out.")
     with ExitStack() as stack:
         sides: list[Checkpoint] = []
         if arguments.source is not None or arguments.model is None:
             sides.append(stack.enter_context(open_source(arguments.source or ".")))
-            for note in (*sides[0].notes, *sides[0].damage):
+            for note in sides[0].damage if shows_graph else (*sides[0].notes, *sides[0].damage):
                 warn(note)
         if arguments.model or arguments.model_args:
             from tf2torch.frontends.torch.state import as_listing
 
             sides.append(as_listing(options.model_from(arguments), arguments.model))
-        text = _json(sides, arguments) if arguments.json else _text(sides, arguments)
+        if shows_graph:
+            text = _graph_text(sides[0], arguments)
+        elif any(getattr(arguments, name) for name in _GRAPH_OPTIONS):
+            raise Tf2TorchError("The options that choose a TensorFlow model need --layers or --ops.")
+        else:
+            text = _json(sides, arguments) if arguments.json else _text(sides, arguments)
 
     if arguments.output is None:
         print(text)
@@ -58,10 +74,34 @@ def run(arguments: argparse.Namespace) -> None:
     from tf2torch.writers.changes import Changes, files_named
 
     inputs = [*(file for side in sides for file in side.files), *files_named(arguments.model)]
+    inputs += files_named(arguments.tf_model)
     changes = Changes.to_file(arguments.output, inputs, arguments.force)
     changes.check()
     with changes.writing() as temporary:
         temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def _graph_text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> str:
+    import json
+    from contextlib import redirect_stdout
+
+    from tf2torch.importers import dispatch
+    from tf2torch.listing import graphs
+
+    make_graph = dispatch.layer_graph if arguments.layers else dispatch.candidate_graph
+    with redirect_stdout(sys.stderr):  # the user's model may print
+        graph = make_graph(checkpoint, options.recording_from(arguments))
+    for note in graph.notes:
+        warn(note)
+    if arguments.json:
+        return json.dumps(graphs.as_json(graph, "layers" if arguments.layers else "ops", arguments.match))
+    if arguments.layers:
+        lines = graphs.layer_lines(graph, arguments.match, arguments.expand)
+    else:
+        lines = graphs.op_lines(graph, arguments.match, arguments.all)
+    if not lines and arguments.match:
+        raise Tf2TorchError(f"No name or kind matches {arguments.match}. Put * for any text, as in '*conv*'.")
+    return "\n".join(lines)
 
 
 def _json(sides: list[Checkpoint], arguments: argparse.Namespace) -> str:

@@ -38,7 +38,12 @@ _TENSORFLOW_OPS |= {
     "FAKE_QUANT": "FakeQuantWithMinMaxArgs", "BITCAST": "Bitcast", "VAR_HANDLE": "VarHandleOp",
     "READ_VARIABLE": "ReadVariableOp", "ASSIGN_VARIABLE": "AssignVariableOp",
 }  # fmt: skip
-_TENSORFLOW_ATTRS = {"num_splits": "num_split", "values_count": "N", "radius": "depth_radius", "idx_out_type": "out_idx"}
+_TENSORFLOW_ATTRS = {
+    "num_splits": "num_split",
+    "values_count": "N",
+    "radius": "depth_radius",
+    "idx_out_type": "out_idx",
+}
 # The attribute that gives the dtype of an op's output, where its inputs do not.
 _OUTPUT_DTYPE = {
     "Cast": "DstT", "Bitcast": "type", "ReadVariableOp": "dtype", "RandomUniform": "dtype",
@@ -71,12 +76,16 @@ def layer_graph(source: Subgraph) -> FloatModel:
     graph.functions = {name: _Translator(body).translate() for name, body in bodies.items()}
     for function in graph.functions.values():
         function.functions = graph.functions
-    if any(graph.producer(tensor).kind != "Const" for tensor in source.quantization if node_name(tensor) in graph.nodes):
+    if any(
+        graph.producer(tensor).kind != "Const" for tensor in source.quantization if node_name(tensor) in graph.nodes
+    ):
         graph.notes.append("TFLite rounds this model's values to integers between ops. Here it is a float model.")
     for side, quantized in (("Input", graph.quantized_inputs), ("Output", graph.quantized_outputs)):
         for name, (dtype, scales, zero_points, _) in quantized.items():
             zero = zero_points[0] if zero_points else 0
-            graph.notes.append(f"{side} {name} is {dtype} in the file, with scale {scales[0]:.6g} and zero point {zero}.")
+            graph.notes.append(
+                f"{side} {name} is {dtype} in the file, with scale {scales[0]:.6g} and zero point {zero}."
+            )
     kept = {node.kind for node in graph.every_node() if not isinstance(node, Layer) and node.kind in schema.OPERATORS}
     if kept - {"RFFT2D"}:
         graph.notes.append(f"These ops keep TFLite's names and operands: {some(sorted(kept - {'RFFT2D'}), 12)}.")
@@ -167,7 +176,9 @@ class _Translator:
         return self._graph.add_constant(value)
 
     def _step(self, owner: Node, kind: str, inputs: list[str], shape: PartialShape | None, **attrs: Any) -> str:
-        types = [TensorType(self._graph.type_of(inputs[-1] if kind == "Conv2DBackpropInput" else inputs[0]).dtype, shape)]
+        types = [
+            TensorType(self._graph.type_of(inputs[-1] if kind == "Conv2DBackpropInput" else inputs[0]).dtype, shape)
+        ]
         return self._graph.add(Node(f"{owner.name}/{kind}", kind, inputs, attrs, types=types)).name + ":0"
 
     def _transposed(self, owner: Node, tensor: str, order: list[int]) -> str:
@@ -182,7 +193,9 @@ class _Translator:
 
     def _weights(self, node: Node, **positions: int) -> dict[str, Tensor] | None:
         """None if the model computes one of them."""
-        given = {name: self._graph.producer(node.inputs[at]) for name, at in positions.items() if self._is_given(node, at)}
+        given = {
+            name: self._graph.producer(node.inputs[at]) for name, at in positions.items() if self._is_given(node, at)
+        }
         weights = {name: source.value for name, source in given.items() if source.kind == "Const" and source.value}
         return weights if len(weights) == len(given) else None
 
@@ -229,13 +242,20 @@ class _Translator:
             for size, extent, stride, out in zip(sizes, kernel[1:3], settings["strides"], wanted[1:3], strict=True)
         )
         if is_as_in_keras and (weights := self._weights(node, kernel=1, bias=bias)):
-            settings |= {"filters": kernel[0], "kernel_size": kernel[1:3], "dilation_rate": (1, 1), "output_padding": None}
+            settings |= {
+                "filters": kernel[0],
+                "kernel_size": kernel[1:3],
+                "dilation_rate": (1, 1),
+                "output_padding": None,
+            }
             return self._weighted(node, "Conv2DTranspose", data, weights, **settings)
         if is_custom:
             return self._custom(node)
         inputs = [node.inputs[0], self._transposed(node, node.inputs[1], [1, 2, 0, 3]), data]
         attrs = {"strides": [1, *settings["strides"], 1], "padding": options["padding"], "dilations": [1] * 4}
-        return self._biased(node, self._step(node, "Conv2DBackpropInput", inputs, wanted, data_format="NHWC", **attrs), 3)
+        return self._biased(
+            node, self._step(node, "Conv2DBackpropInput", inputs, wanted, data_format="NHWC", **attrs), 3
+        )
 
     def _dense(self, node: Node) -> Node:
         data, (units, width) = node.inputs[0], self._shape(node.inputs[1])
@@ -252,7 +272,9 @@ class _Translator:
 
     def _pooling(self, node: Node) -> Node:
         settings = {"pool_size": (node.attrs["filter_height"], node.attrs["filter_width"]), **_window(node.attrs, "hw")}
-        return Layer(node.name, "MaxPooling2D" if node.kind == "MAX_POOL_2D" else "AveragePooling2D", node.inputs, settings)
+        return Layer(
+            node.name, "MaxPooling2D" if node.kind == "MAX_POOL_2D" else "AveragePooling2D", node.inputs, settings
+        )
 
     def _recurrent(self, node: Node) -> Node:
         """The weights are by gate, as in `kernel/input`. TFLite keeps the state from one call to the next."""
@@ -288,7 +310,13 @@ class _Translator:
         return Node(node.name, "AddV2", [self._step(node, "Relu", node.inputs[:1], shape), scaled])
 
     def _named_activation(self, node: Node) -> Node:
-        name = "hard_silu" if node.kind == "HARD_SWISH" else "gelu_approximate" if node.attrs.get("approximate") else "gelu"
+        name = (
+            "hard_silu"
+            if node.kind == "HARD_SWISH"
+            else "gelu_approximate"
+            if node.attrs.get("approximate")
+            else "gelu"
+        )
         return Layer(node.name, "Activation", node.inputs, {"activation": name})
 
     def _l2_normalization(self, node: Node) -> Node:
@@ -342,7 +370,9 @@ class _Translator:
                     raise _NoEquivalent
                 inputs = [inputs[0], self._constant(node, [] if shape == [0] else shape)]
         elif kind == "Softmax" and (beta := attrs.pop("beta")) != 1:
-            inputs = [self._step(node, "Mul", [inputs[0], self._constant(node, beta, "float32")], self._shape(inputs[0]))]
+            inputs = [
+                self._step(node, "Mul", [inputs[0], self._constant(node, beta, "float32")], self._shape(inputs[0]))
+            ]
         elif kind == "RealDiv" and DTYPES[node.types[0].dtype].kind == "int":
             kind = "TruncateDiv"
         elif kind == "VarHandleOp" and (value := self._initial_values.get(attrs["shared_name"])):

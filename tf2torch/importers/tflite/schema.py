@@ -108,8 +108,7 @@ MORE_OPTIONS = {
     "kernel_output_feature_dimension:q kernel_spatial_dimensions:*q output_batch_dimension:q "
     "output_feature_dimension:q output_spatial_dimensions:*q feature_group_count:q batch_group_count:q "
     "precision_config:*I",
-    5: "call_target_name:s has_side_effect:? backend_config:s api_version called_computations:*i "
-    "custom_attributes:*B",
+    5: "call_target_name:s has_side_effect:? backend_config:s api_version called_computations:*i custom_attributes:*B",
     6: "dimensions:*q body_subgraph_index",
     7: "indices_are_sorted:? update_window_dims:*q inserted_window_dims:*q scatter_dims_to_operand_dims:*q "
     "index_vector_dim:q unique_indices:? update_computation_subgraph_index",
@@ -119,8 +118,7 @@ MORE_OPTIONS = {
     11: "iota_dimension:q",
     12: "lhs_batching_dimensions:*q rhs_batching_dimensions:*q lhs_contracting_dimensions:*q "
     "rhs_contracting_dimensions:*q precision_config:*I",
-    13: "window_dimensions:*q window_strides:*q base_dilations:*q window_dilations:*q padding:*q "
-    "body_subgraph_index",
+    13: "window_dimensions:*q window_strides:*q base_dilations:*q window_dilations:*q padding:*q body_subgraph_index",
     14: "dimension:q is_stable:? comparator_subgraph_index",
     15: "cond_subgraph_index body_subgraph_index",
     16: "offset_dims:*q collapsed_slice_dims:*q start_index_map:*q index_vector_dim:q slice_sizes:*q "
@@ -141,7 +139,16 @@ ENUMS = {
     "mode": ("REFLECT", "SYMMETRIC"),
 }
 DTYPE_OPTIONS = frozenset(
-    ("quantized_bias_type", "in_data_type", "out_data_type", "output_type", "out_type", "idx_out_type", "key_dtype", "value_dtype")
+    (
+        "quantized_bias_type",
+        "in_data_type",
+        "out_data_type",
+        "output_type",
+        "out_type",
+        "idx_out_type",
+        "key_dtype",
+        "value_dtype",
+    )
 )
 # The options that number a subgraph, and the attributes that name it in the op graph, which are TensorFlow's.
 SUBGRAPH_OPTIONS = {

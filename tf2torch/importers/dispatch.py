@@ -1,0 +1,100 @@
+"""Choose the importer for a source. TensorFlow is imported only for the sources that need it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tf2torch.checkpoint import Checkpoint, SourceKind
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.graph import Dims, Graph
+
+_DEFAULTS = RecordingOptions()
+
+
+def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:
+    """The ops for inference, with every tensor's type. Free dimensions stay free, unless `input_shape` is given."""
+    if _is_tflite(checkpoint, options):
+        from tf2torch.importers import tflite
+
+        _refuse_unused(options, "a TFLite model", "--output-tensor", "--input-shape")
+        return tflite.op_graph(checkpoint, options.signature)
+
+    from tf2torch.frontends.tensorflow.inputs import fit_shapes, read_shapes
+    from tf2torch.importers.tensorflow.graph_def import infer_types
+    from tf2torch.importers.tensorflow.runtime import quiet_logger
+    from tf2torch.importers.tensorflow.sources import find_model
+
+    open_model = find_model(checkpoint, options)
+    with quiet_logger():
+        model = open_model()
+        inputs = fit_shapes(read_shapes(options.input_shape), model.inputs) if options.input_shape else model.inputs
+        if inputs is None:
+            raise Tf2TorchError("The model does not say what input it takes. Pass --input-shape, such as 1,64,64,3.")
+        program = model.build(inputs)
+        program.inputs = {described.name: program.inputs[described.name] for described in inputs}
+        for described in inputs:
+            placeholder = program.producer(program.inputs[described.name])
+            placeholder.attrs = {**placeholder.attrs, "shape": Dims(described.shape)}
+        infer_types(program)
+    program.notes = program.all_notes()
+    return program
+
+
+def layer_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:
+    """From the Keras config where there is one, and else from patterns over the ops."""
+    if (graph := _from_config(checkpoint, options)) is not None:
+        return graph
+
+    from tf2torch.graph.patterns import lift
+    from tf2torch.importers import tflite
+
+    graph = op_graph(checkpoint, options)
+    return lift(tflite.layer_graph(graph) if isinstance(graph, tflite.Subgraph) else graph)
+
+
+def candidate_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:
+    """The tensors that a user can choose inputs and outputs from.
+
+    Where a file names no outputs, that is more than the op graph: the guess at its outputs may be wrong, or fail.
+    """
+    if (graph := _from_config(checkpoint, options)) is not None:
+        return graph
+    is_chosen = options.tf_model is not None or options.outputs or options.signature or options.input_shape
+    if is_chosen or _is_tflite(checkpoint, options):
+        return op_graph(checkpoint, options)
+
+    from tf2torch.importers.tensorflow.forward_pass import forward_pass, graph_file_of
+
+    if (path := graph_file_of(checkpoint)) is None:
+        return op_graph(checkpoint, options)
+    return forward_pass(checkpoint, path)
+
+
+def _is_tflite(checkpoint: Checkpoint, options: RecordingOptions) -> bool:
+    return checkpoint.source_kind is SourceKind.TFLITE and options.tf_model is None
+
+
+def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | None:
+    config: dict[str, Any] | None = checkpoint.architecture
+    if isinstance(options.tf_model, str | os.PathLike) and os.fspath(options.tf_model).lower().endswith(".json"):
+        from tf2torch.readers.keras.architecture import read_architecture
+
+        config = read_architecture(Path(os.path.expanduser(options.tf_model)))
+    elif options.tf_model is not None or config is None or checkpoint.source_kind is SourceKind.SAVED_MODEL:
+        return None
+
+    from tf2torch.importers import keras
+
+    _refuse_unused(options, "a Keras file", "--output-tensor", "--signature")
+    return keras.layer_graph(checkpoint, config)
+
+
+def _refuse_unused(options: RecordingOptions, source: str, *flags: str) -> None:
+    given = {"--output-tensor": options.outputs, "--signature": options.signature, "--input-shape": options.input_shape}
+    given["--tf-model-args"] = options.tf_model_args
+    for flag in (*flags, "--tf-model-args"):
+        if given[flag]:
+            raise Tf2TorchError(f"{flag} has no use with {source}. Leave it out.")
