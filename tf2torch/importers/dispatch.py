@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
+from copy import copy
 from pathlib import Path
-from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import Tf2TorchError
@@ -60,7 +60,7 @@ def candidate_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULT
 
     Where a file names no outputs, that is more than the op graph: the guess at its outputs may be wrong, or fail.
     """
-    if (graph := _from_config(checkpoint, options)) is not None:
+    if checkpoint.source_kind is not SourceKind.SAVED_MODEL and (graph := _from_config(checkpoint, options)):
         return graph
     is_chosen = options.tf_model is not None or options.outputs or options.signature or options.input_shape
     if is_chosen or _is_tflite(checkpoint, options):
@@ -78,18 +78,22 @@ def _is_tflite(checkpoint: Checkpoint, options: RecordingOptions) -> bool:
 
 
 def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | None:
-    config: dict[str, Any] | None = checkpoint.architecture
     if isinstance(options.tf_model, str | os.PathLike) and os.fspath(options.tf_model).lower().endswith(".json"):
         from tf2torch.readers.keras.architecture import read_architecture
 
-        config = read_architecture(Path(os.path.expanduser(options.tf_model)))
-    elif options.tf_model is not None or config is None or checkpoint.source_kind is SourceKind.SAVED_MODEL:
+        checkpoint = copy(checkpoint)
+        checkpoint.architecture = read_architecture(Path(os.path.expanduser(options.tf_model)))
+    elif options.tf_model is not None:
         return None
+    elif checkpoint.source_kind is SourceKind.SAVED_MODEL and (options.outputs or options.signature):
+        return None  # these choose among its ops
 
     from tf2torch.importers import keras
 
+    if (graph := keras.layer_graph(checkpoint)) is None:
+        return None
     _refuse_unused(options, "a Keras file", "--output-tensor", "--signature")
-    return keras.layer_graph(checkpoint, config)
+    return None if options.input_shape else graph
 
 
 def _refuse_unused(options: RecordingOptions, source: str, *flags: str) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 
+_SCREEN_LINES = 32  # a list that is no longer is clearer without blocks
 _MAX_BLOCK_LINES, _MAX_BLOCKS, _MAX_PARAMETERS, _MIN_SAVING = 64, 40, 5, 6
 
 
@@ -34,7 +35,7 @@ class Block:
 
 def fold(rows: list[Row], outputs: list[str], blocks: list[Block]) -> list[Row]:
     """Each row must follow its inputs. New blocks are appended to `blocks`."""
-    while len(blocks) < _MAX_BLOCKS and (shorter := _extract_block(rows, outputs, blocks)):
+    while len(rows) > _SCREEN_LINES and len(blocks) < _MAX_BLOCKS and (shorter := _extract_block(rows, outputs, blocks)):
         rows = shorter
     return _join_runs(rows, outputs)
 
@@ -90,7 +91,13 @@ def _recurring(rows: list[Row], outputs: list[str]) -> list[tuple[int, list[int]
         return len(starts) * (length - 1) - length - 2
 
     worthwhile = [(n, starts) for (n, _), starts in found.items() if n > 2 and saving(n, starts) >= _MIN_SAVING]
-    return sorted(worthwhile, key=lambda candidate: -saving(*candidate))
+
+    def merit(candidate: tuple[int, list[int]]) -> float:
+        """People cut a model into blocks where one tensor passes."""
+        length, starts = candidate
+        return saving(length, starts) / len(_outer_inputs(rows[starts[0] : starts[0] + length])) ** 2
+
+    return sorted(worthwhile, key=merit, reverse=True)
 
 
 def _outer_inputs(rows: list[Row]) -> list[str]:
@@ -121,6 +128,6 @@ def _join_runs(rows: list[Row], outputs: list[str]) -> list[Row]:
 def _joint_name(names: list[str]) -> str:
     if len(names) == 1:
         return names[0]
-    shared = commonprefix(names)
+    shared = commonprefix(names)  # noqa: RUF071 (these are names, not paths)
     whole_words = shared[: max(shared.rfind("/"), shared.rfind("_")) + 1]
     return f"{whole_words}*" if whole_words else f"{names[0].partition(' … ')[0]} … {names[-1].rpartition(' … ')[2]}"

@@ -29,8 +29,8 @@ _NEUTRAL = {
     "strides": ("1",), "dilation_rate": ("1",), "dilations": ("1",), "groups": ("1",), "depth_multiplier": ("1",),
     "dropout": ("0",), "recurrent_dropout": ("0",), "batch_dims": ("0",), "explicit_paddings": ("[]",),
     **dict.fromkeys(("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"), ("0",)),
-    **dict.fromkeys(("use_bias", "center", "scale", "trainable", "unit_forget_bias"), ("True",)),
-    "reset_after": (), "half_pixel_centers": (),
+    **dict.fromkeys(("use_bias", "center", "scale", "unit_forget_bias"), ("True",)),
+    "trainable": (), "reset_after": (), "half_pixel_centers": (),
 }  # fmt: skip
 _PER_AXIS = ("kernel_size", "strides", "dilation_rate", "dilations", "pool_size", "size")
 
@@ -78,7 +78,7 @@ def op_lines(graph: Graph, glob: str | None, everything: bool) -> list[str]:
     cells = [
         (tensor.removesuffix(":0"), node.kind, dtype or "?", _shape(shape), ", ".join(marks.get(tensor, ())))
         for node in graph.nodes.values()
-        if (everything or node.name in reached) and matches(node, glob)
+        if (everything or node.name in reached) and matches(node, glob) and node.kind not in op_table.ASSIGNS
         for tensor, (dtype, shape) in _typed_outputs(node)
     ]
     return _aligned([[printable(cell) for cell in row] for row in cells], widest=72)
@@ -150,7 +150,11 @@ def _rows(graph: Graph) -> tuple[list[Row], dict[str, str]]:
 def _settings(node: Node) -> dict[str, str]:
     given = dict(node.attrs)
     if isinstance(node, Layer):
-        given |= node.kwargs | ({"args": node.args} if node.args else {})
+        given |= node.kwargs
+        if node.args not in ([], [Operand(0)], [[Operand(at) for at in range(len(node.inputs))]]):
+            given["args"] = node.args
+        if given.get("trainable") is True:
+            del given["trainable"]
         if node.is_custom and node.weights:
             given["weights"] = {name: Dims(tensor.shape) for name, tensor in node.weights.items()}
     settings = {}
@@ -158,7 +162,9 @@ def _settings(node: Node) -> dict[str, str]:
         if name in _PER_AXIS and isinstance(value, list | tuple) and value and all(v == value[0] for v in value):
             value = value[0]
         if not _UNSHOWN.fullmatch(name) or (name == "dtype" and node.kind.lower() == "cast"):
-            settings[name] = _text(value)
+            text = _text(value)
+            is_long = len(text) > _MAX_SETTING and not isinstance(value, Layer | Graph)
+            settings[name] = f"{text[:_MAX_SETTING]}…" if is_long else text
     return settings
 
 
@@ -168,13 +174,15 @@ def _described(kind: str, settings: Mapping[str, str], says_all: bool = False) -
     for name, value in settings.items():
         is_neutral = value in _NEUTRAL.get(name, ("None", "False")) and not ("Pool" in kind and name == "strides")
         if says_all or not (is_neutral or name == _OPERANDS):
-            words.append(f"{name}={value if len(value) <= _MAX_SETTING else value[:_MAX_SETTING] + '…'}")
+            words.append(f"{name}={value}")
     return " ".join(words)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, Layer):
         return f"[{_described(value.kind + (' (custom)' if value.is_custom else ''), _settings(value))}]"
+    if isinstance(value, Graph):
+        return "[" + "; ".join(_described(row.kind, row.settings) for row in _rows(value)[0]) + "]"
     if isinstance(value, Tensor):
         return _constant(value)
     if isinstance(value, Dims):
@@ -182,7 +190,12 @@ def _text(value: Any) -> str:
     if isinstance(value, Callee | DType):
         return value.name
     if isinstance(value, Operand):
-        return "_"
+        return f"input{value.position + 1}"
+    if isinstance(value, slice):
+        bounds = (value.start, value.stop) if value.step is None else (value.start, value.stop, value.step)
+        return ":".join("" if bound is None else _text(bound) for bound in bounds)
+    if value is Ellipsis:
+        return "..."
     if isinstance(value, float):
         return f"{value:.7g}"
     if isinstance(value, Mapping):
@@ -209,7 +222,7 @@ def _constant(tensor: Tensor) -> str:
 
 
 def _shape(shape: PartialShape | None) -> str:
-    return "?" if shape is None else f"({', '.join('?' if size is None else str(size) for size in shape)})"
+    return "?" if shape is None else str(tuple(shape)).replace("None", "?")
 
 
 def _table(rows: list[Row], arguments: Mapping[str, str], outputs: Mapping[str, str], glob: str | None) -> list[str]:
@@ -259,6 +272,10 @@ def _node_json(node: Node) -> dict[str, Any]:
 def _json(value: Any) -> Any:
     if isinstance(value, Layer):
         return _node_json(value)
+    if isinstance(value, Graph):
+        return as_json(value, "layers", None)
+    if isinstance(value, slice):
+        return {"slice": _json([value.start, value.stop, value.step])}
     if isinstance(value, Tensor):
         described = {"path": value.path, "dtype": value.dtype.name, "shape": value.shape}
         extras = {"layout": value.layout or None, "values": _json(_small_values(value))}
