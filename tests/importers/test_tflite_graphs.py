@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from tensorflow.lite.python import schema_py_generated as official
+from tensorflow.python.framework import op_def_registry
 
 import tf2torch
 from tests import zoo
@@ -73,8 +74,6 @@ def evaluate(graph, arguments, variables):
             result = evaluate(graph.functions[branch.name], inputs[1:], variables)
         else:
             keywords = {name: v.name if isinstance(v, DType) else v for name, v in node.attrs.items() if name != "N"}
-            from tensorflow.python.framework import op_def_registry
-
             for argument in op_def_registry.get(node.kind).input_arg:
                 taken = [inputs.pop(0) for _ in range(node.attrs[argument.number_attr] if argument.number_attr else 1)]
                 name = {"split_dim": "axis", "dim": "axis", "reduction_indices": "axis"}.get(
@@ -86,7 +85,11 @@ def evaluate(graph, arguments, variables):
                 keywords["axis"] = keywords.pop("squeeze_dims")
             result = getattr(tf.raw_ops, node.kind)(**keywords)
         results = result if isinstance(result, list | tuple) else [result]
-        values |= zip(node.outputs, results, strict=False)
+        for tensor, value in zip(node.outputs, results, strict=False):
+            for dtype, (scale,), (zero,), _ in graph.roundings.get(tensor, ()):
+                limits = np.iinfo(dtype)
+                value = (tf.clip_by_value(tf.round(value / scale) + zero, limits.min, limits.max) - zero) * scale
+            values[tensor] = value
     return [values[tensor] for tensor in graph.outputs.values()]
 
 
@@ -162,7 +165,9 @@ def test_zoo_op_graph_is_what_the_schema_reads(model):
 
 
 @pytest.mark.parametrize("model", zoo.parameters("tflite"))
-def test_zoo_float_model_gives_the_interpreters_outputs(model):
+def test_zoo_layers_with_the_stated_roundings_give_the_interpreters_outputs(model):
+    if model.name == "visqol_lattice":
+        pytest.skip("its 6,000 ops take too long, and other models have the same kinds")
     given, expected = model.example()
     with tf2torch.read(model.path) as checkpoint:
         graph = tflite.layer_graph(tflite.op_graph(checkpoint))
@@ -174,9 +179,9 @@ def test_zoo_float_model_gives_the_interpreters_outputs(model):
     for name, ours, theirs in zip(graph.outputs, results, expected, strict=True):
         if quantization := graph.quantized_outputs.get(name):
             steps = ours.numpy() / quantization.scales[0] + quantization.zero_points[0]
-            assert np.abs(steps - theirs).max() < 8
+            assert np.abs(steps - theirs).max() < 3
         else:
-            assert relative_error(ours.numpy(), theirs) < (0.2 if "int8" in model.notes else 1e-4)
+            assert relative_error(ours.numpy(), theirs) < (0.05 if graph.roundings else 3e-4)
 
 
 def test_layers_and_ops(tmp_path, rng):

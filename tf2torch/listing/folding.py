@@ -35,7 +35,9 @@ class Block:
 
 def fold(rows: list[Row], outputs: list[str], blocks: list[Block]) -> list[Row]:
     """Each row must follow its inputs. New blocks are appended to `blocks`."""
-    while len(rows) > _SCREEN_LINES and len(blocks) < _MAX_BLOCKS and (shorter := _extract_block(rows, outputs, blocks)):
+    while (
+        len(rows) > _SCREEN_LINES and len(blocks) < _MAX_BLOCKS and (shorter := _extract_block(rows, outputs, blocks))
+    ):
         rows = shorter
     return _join_runs(rows, outputs)
 

@@ -11,7 +11,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.stated_layer import is_all_zeros
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.text import some
-from tf2torch.graph import Dims, Function, Layer, Node, PartialShape, TensorType, node_name
+from tf2torch.graph import Dims, Function, Layer, Node, PartialShape, TensorType
 from tf2torch.importers.tflite import schema
 from tf2torch.importers.tflite.ops import NO_VALUE, Quantization, Subgraph
 from tf2torch.readers.storage import computed
@@ -61,6 +61,8 @@ _CHANNELS_LAST = {"data_format": "channels_last"}
 class FloatModel(Function):
     """It takes and gives floats where the file has quantised integers. These are by the model's names."""
 
+    # The grids that TFLite rounds and clamps each tensor to, in turn, by the tensor's name before any patterns ran.
+    roundings: dict[str, list[Quantization]] = field(default_factory=dict)
     quantized_inputs: dict[str, Quantization] = field(default_factory=dict)
     quantized_outputs: dict[str, Quantization] = field(default_factory=dict)
 
@@ -76,10 +78,10 @@ def layer_graph(source: Subgraph) -> FloatModel:
     graph.functions = {name: _Translator(body).translate() for name, body in bodies.items()}
     for function in graph.functions.values():
         function.functions = graph.functions
-    if any(
-        graph.producer(tensor).kind != "Const" for tensor in source.quantization if node_name(tensor) in graph.nodes
-    ):
-        graph.notes.append("TFLite rounds this model's values to integers between ops. Here it is a float model.")
+    if graph.roundings:
+        graph.notes.append(
+            "TFLite rounds and clamps this model's values between ops. This is the float model without that."
+        )
     for side, quantized in (("Input", graph.quantized_inputs), ("Output", graph.quantized_outputs)):
         for name, (dtype, scales, zero_points, _) in quantized.items():
             zero = zero_points[0] if zero_points else 0
@@ -139,7 +141,13 @@ class _Translator:
                 node.types = [TensorType(node.value.dtype.name, node.value.shape)]
             if "dtype" in node.attrs:
                 node.attrs = {**node.attrs, "dtype": DTYPES[node.types[0].dtype]}
-        graph.redirect({node.outputs[0]: node.inputs[0] for node in converts})
+        aliases: dict[str, str] = {}
+        for node in converts:
+            aliases[node.outputs[0]] = aliases.get(node.inputs[0], node.inputs[0])
+        graph.redirect(aliases)
+        for stored, quantization in self._source.quantization.items():
+            if graph.producer(tensor := aliases.get(stored, stored)).kind != "Const":
+                graph.roundings.setdefault(tensor, []).append(quantization)
 
     def _replace(self, node: Node) -> None:
         if self._activation(node) not in _ACTIVATIONS:
