@@ -15,6 +15,7 @@ from tests.support import randomise, relative_error
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.graph import Callee, Layer
+from tf2torch.graph.patterns import lift
 from tf2torch.importers import tflite
 from tf2torch.importers.tflite import schema
 
@@ -73,7 +74,7 @@ def evaluate(graph, arguments, variables):
             branch = node.attrs["then_branch" if inputs[0] else "else_branch"]
             result = evaluate(graph.functions[branch.name], inputs[1:], variables)
         else:
-            keywords = {name: v.name if isinstance(v, DType) else v for name, v in node.attrs.items() if name != "N"}
+            keywords = {name: v.name if isinstance(v, DType) else v for name, v in node.attrs.items() if name not in ("N", "SrcT")}
             for argument in op_def_registry.get(node.kind).input_arg:
                 taken = [inputs.pop(0) for _ in range(node.attrs[argument.number_attr] if argument.number_attr else 1)]
                 name = {"split_dim": "axis", "dim": "axis", "reduction_indices": "axis"}.get(
@@ -219,7 +220,7 @@ def test_loops_branches_and_variables(tmp_path, rng):
     path = convert(tmp_path / "m.tflite", step, (2, 3), owner=module)
     assert_matches_schema(path)
     graph = assert_matches_interpreter(path, rng, calls=6)
-    graph.prune()
+    graph = lift(graph)
     assert {"While", "If", "AssignVariableOp"} <= {node.kind for node in graph.nodes.values()}
 
 

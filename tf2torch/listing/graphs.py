@@ -21,7 +21,7 @@ _OPERANDS = "operands"  # the setting that shows an op's constants among its inp
 _UNSHOWN = re.compile(
     r"_.*|.*(_initializer|_regularizer|_constraint)|name|dtype|seed2?|T[a-z_]*|SrcT|Index|N|use_cudnn(_on_gpu)?|unroll"
     r"|implementation|parallel_iterations|output_shapes|batch_(input_)?shape|input_length|grad_[abxy]|autocast"
-    r"|container|synchronized|renorm_.*"
+    r"|container|shared_name|synchronized|renorm_.*"
 )
 # The values that go without saying, and the settings that are worth saying when they are False.
 _NEUTRAL = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from tf2torch.checkpoint import Tensor
@@ -66,6 +67,14 @@ class FloatModel(Function):
     quantized_inputs: dict[str, Quantization] = field(default_factory=dict)
     quantized_outputs: dict[str, Quantization] = field(default_factory=dict)
 
+    def prune(self) -> None:
+        """The ops that read and write state stay, in their order: the next call's outputs need them."""
+        self.effects = [name for name in self.effects if name in self.nodes]
+        for earlier, later in pairwise(self.effects):
+            self.nodes[later].controls = [earlier]
+        roots = [*self.inputs.values(), *self.outputs.values(), *self.effects]
+        self.nodes = {node.name: node for node in self.upstream(roots)}
+
 
 class _NoEquivalent(Exception):
     """The op keeps TFLite's name."""
@@ -116,18 +125,19 @@ class _Translator:
             except (_NoEquivalent, LookupError, ValueError, struct.error):  # also where operands or options are missing
                 graph.nodes[node.name] = node
         graph.result_types = [DTYPES[graph.type_of(tensor).dtype or "variant"] for tensor in graph.outputs.values()]
-        # The outputs wait for the writes to variables, so that whatever prunes the graph keeps those.
-        effects = [name for name in self._source.effects if graph.nodes[name].kind != "NoOp"]
-        if effects and graph.outputs:
-            name, tensor = next(iter(graph.outputs.items()))
-            waiting = Node("after_updates", "Identity", [tensor], controls=effects, types=[graph.type_of(tensor)])
-            graph.outputs[name] = graph.add(waiting).name + ":0"
         for node in graph.nodes.values():
-            node.controls = [name for name in node.controls if graph.nodes[name].kind != "NoOp"]
-        roots = [*graph.inputs.values(), *graph.outputs.values(), *effects]
-        graph.nodes = {node.name: node for node in graph.upstream(roots)}
-        graph.effects, graph.is_stateful = effects, bool(effects)
+            node.controls = []
+        ordered = [node for node in self._source.nodes.values() if graph.nodes[node.name].kind != "NoOp"]
+        graph.effects = [node.name for node in ordered if self._touches_state(node)]
+        graph.is_stateful = bool(graph.effects)
+        graph.prune()
         return graph
+
+    def _touches_state(self, node: Node) -> bool:
+        if not node.types or any(self._source.type_of(tensor).dtype == "resource" for tensor in node.inputs):
+            return True
+        bodies = self._source.called_functions([node]).values()
+        return any(dtype == "resource" for body in bodies for inner in body.nodes.values() for dtype, _ in inner.types)
 
     def _make_float(self) -> None:
         graph = self._graph
@@ -153,7 +163,7 @@ class _Translator:
         if self._activation(node) not in _ACTIVATIONS:
             raise _NoEquivalent
         new = _BUILDERS.get(node.kind, _Translator._op)(self, node)
-        new.types, new.controls, new.origin = node.types, node.controls, node.origin
+        new.types, new.origin = node.types, node.origin
         if isinstance(new, Layer):
             new.origin, new.ops, new.scope = node.name, [node.name], node.name.rpartition("/")[0]
         if self._activation(node) != "NONE" and "activation" not in new.attrs:
@@ -365,6 +375,8 @@ class _Translator:
             raise _NoEquivalent
         if kind in _OUTPUT_DTYPE:
             attrs[_OUTPUT_DTYPE[kind]] = DTYPES[node.types[0].dtype]
+        if kind == "Cast":
+            attrs["SrcT"] = DTYPES[self._graph.type_of(inputs[0]).dtype]
         if node.kind == "EMBEDDING_LOOKUP":
             inputs.reverse()
         if kind in ("ConcatV2", "GatherV2"):
