@@ -67,6 +67,7 @@ def test_ops_of_a_training_graph_whose_output_cannot_be_found(cli, tmp_path):
     assert ["loss/hidden", "Tanh", "float32", "(?,", "3)"] in [line.split() for line in result.out.splitlines()]
     assert "gradients" not in result.out
     assert "save" not in result.out
+    assert "Dense units=3" in cli("tree", tmp_path / "ck", "--layers").out
     chosen = cli("tree", tmp_path / "ck", "--layers", "--output-tensor", "loss/hidden", "--input-shape", "5,4")
     assert "(5, 3)  Dense units=3" in chosen.out
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras
 from tensorflow.lite.python import schema_py_generated as official
 from tensorflow.python.framework import op_def_registry
+from tf2torch.graph.patterns import lift
 
 import tf2torch
 from tests import zoo
@@ -15,7 +16,6 @@ from tests.support import randomise, relative_error
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.graph import Callee, Layer
-from tf2torch.graph.patterns import lift
 from tf2torch.importers import tflite
 from tf2torch.importers.tflite import schema
 
@@ -74,7 +74,11 @@ def evaluate(graph, arguments, variables):
             branch = node.attrs["then_branch" if inputs[0] else "else_branch"]
             result = evaluate(graph.functions[branch.name], inputs[1:], variables)
         else:
-            keywords = {name: v.name if isinstance(v, DType) else v for name, v in node.attrs.items() if name not in ("N", "SrcT")}
+            keywords = {
+                name: v.name if isinstance(v, DType) else v
+                for name, v in node.attrs.items()
+                if name not in ("N", "SrcT")
+            }
             for argument in op_def_registry.get(node.kind).input_arg:
                 taken = [inputs.pop(0) for _ in range(node.attrs[argument.number_attr] if argument.number_attr else 1)]
                 name = {"split_dim": "axis", "dim": "axis", "reduction_indices": "axis"}.get(

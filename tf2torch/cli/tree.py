@@ -88,7 +88,7 @@ def _graph_text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> str:
     from tf2torch.importers import dispatch
     from tf2torch.listing import graphs
 
-    make_graph = dispatch.layer_graph if arguments.layers else dispatch.candidate_graph
+    make_graph = dispatch.layers_to_show if arguments.layers else dispatch.candidate_graph
     with redirect_stdout(sys.stderr):  # the user's model may print
         graph = make_graph(checkpoint, options.recording_from(arguments))
     for note in graph.notes:

@@ -33,3 +33,7 @@ class UnknownPathError(SourceError, KeyError):
     """No tensor has this path."""
 
     __str__ = Exception.__str__  # KeyError would quote the whole message
+
+
+class UnknownOutputError(Tf2TorchError):
+    """A graph names no outputs, and none can be told from its losses and summaries."""

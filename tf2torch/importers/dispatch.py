@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
-from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.errors import Tf2TorchError, UnknownOutputError
 from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.common.text import some
 from tf2torch.graph import Dims, Graph
 
 _DEFAULTS = RecordingOptions()
@@ -53,6 +55,24 @@ def layer_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -
 
     graph = op_graph(checkpoint, options)
     return lift(tflite.layer_graph(graph) if isinstance(graph, tflite.Subgraph) else graph)
+
+
+def layers_to_show(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:
+    """The layer graph. If a training graph's output cannot be found, it ends at the last layers with weights."""
+    try:
+        return layer_graph(checkpoint, options)
+    except UnknownOutputError:
+        from tf2torch.importers.tensorflow.forward_pass import graph_file_of, last_layers
+
+        path = graph_file_of(checkpoint)
+        if not path or not (ends := last_layers(path)):
+            raise
+    graph = layer_graph(checkpoint, replace(options, outputs=ends))
+    graph.notes.append(
+        f"Cannot tell which tensor is the graph's output, so this stops at its last weights, in {some(ends)}. "
+        "Find the output with --ops, and name it with --output-tensor."
+    )
+    return graph
 
 
 def candidate_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:

@@ -132,4 +132,6 @@ def _joint_name(names: list[str]) -> str:
         return names[0]
     shared = commonprefix(names)  # noqa: RUF071 (these are names, not paths)
     whole_words = shared[: max(shared.rfind("/"), shared.rfind("_")) + 1]
-    return f"{whole_words}*" if whole_words else f"{names[0].partition(' … ')[0]} … {names[-1].rpartition(' … ')[2]}"
+    if whole_words:
+        return f"{whole_words}*"
+    return f"{names[0].partition(' … ')[0]} … {names[-1].rpartition(' … ')[2].rpartition('/')[2]}"

@@ -69,12 +69,12 @@ def layer_lines(graph: Graph, glob: str | None, expand: bool) -> list[str]:
 
 
 def op_lines(graph: Graph, glob: str | None, everything: bool) -> list[str]:
-    """Unless `everything` is asked for, only the tensors that depend on an input."""
+    """Unless `everything` is asked for, only the tensors that depend on an input, without TF1's switches."""
     marks: dict[str, list[str]] = {}
     for side, named in (("input", graph.inputs), ("output", graph.outputs)):
         for name, tensor in named.items():
             marks.setdefault(tensor, []).append(side if name in (tensor, node_name(tensor)) else f"{side} {name}")
-    reached = _reached(graph)
+    reached = _worth_listing(graph)
     cells = [
         (tensor.removesuffix(":0"), node.kind, dtype or "?", _shape(shape), ", ".join(marks.get(tensor, ())))
         for node in graph.nodes.values()
@@ -97,7 +97,7 @@ def _inputs(graph: Graph) -> dict[str, str]:
     return {node_name(tensor): name for name, tensor in graph.inputs.items()}
 
 
-def _reached(graph: Graph) -> set[str]:
+def _worth_listing(graph: Graph) -> set[str]:
     consumers, pending = graph.consumers(), list(_inputs(graph))
     reached = {*pending, *map(node_name, graph.outputs.values())}
     seen = set(pending)
@@ -105,7 +105,8 @@ def _reached(graph: Graph) -> set[str]:
         fresh = {node.name for node, _ in consumers.get(name, ())} - seen
         seen |= fresh
         pending += fresh
-    return reached | seen
+    # In a TF1 branch, a Switch stands before every operand.
+    return reached | {name for name in seen if graph.nodes[name].kind not in op_table.SWITCH}
 
 
 def _typed_outputs(node: Node) -> list[tuple[str, TensorType]]:

@@ -74,7 +74,7 @@ def _replace_inputs(program: Program, declared: dict[str, Input]) -> list[Input]
     """Give every input a placeholder of ours, and every flag its value for inference."""
     found = dict(declared)
     for node in program.nodes.values():
-        found |= {tensor: fed for tensor, fed in _fed_outputs(program, node).items() if tensor not in found}
+        found |= {tensor: fed for tensor, fed in fed_outputs(program, node).items() if tensor not in found}
     inputs, aliases = [], {}
     for tensor, described in found.items():
         value = _inference_value(described)
@@ -93,7 +93,7 @@ def _replace_inputs(program: Program, declared: dict[str, Input]) -> list[Input]
     return inputs
 
 
-def _fed_outputs(graph: Graph, node: Node) -> dict[str, Input]:
+def fed_outputs(graph: Graph, node: Node) -> dict[str, Input]:
     if node.kind in PLACEHOLDER:
         shape = node.attrs.get("shape", Dims(None)).sizes
         if not shape and node.kind == "Placeholder" and graph.version < _FIRST_WITH_SCALAR_PLACEHOLDERS:

@@ -2,22 +2,22 @@
 
 import re
 
-from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.errors import UnknownOutputError
 from tf2torch.graph import Graph, node_name
 from tf2torch.graph.control_flow import loops_of
 from tf2torch.graph.op_table import GATHER, SWITCH, TAKES_KERNEL, UPDATES, VARIABLE, WHILE
 from tf2torch.importers.tensorflow.graph_def import op_definition
 
-_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
-_SIDE_EFFECT = re.compile(r"Assign|Apply|Summary|^Save|^Restore|^Assert|^Print|Iterator|Queue|Dataset|^Scatter[A-MO-Z]")
+GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+SIDE_EFFECT = re.compile(r"Assign|Apply|Summary|^Save|^Restore|^Assert|^Print|Iterator|Queue|Dataset|^Scatter[A-MO-Z]")
 _LOSS = re.compile(r"(^|[/_])(loss(es)?|cost|cross_?entropy|xent(ropy)?|logistic_loss|accuracy|metrics?)($|[/_])", re.I)
 
 
 def find_predictions(graph: Graph, ends: set[str]) -> list[str]:
     """`ends` are the nodes that nothing consumes, even in training."""
     nodes, consumers = graph.nodes, graph.consumers()
-    gradients = {name for name in nodes if _GRADIENT_SCOPE.search(name)}
-    ignored = graph.downstream(gradients | {name for name, node in nodes.items() if _SIDE_EFFECT.search(node.kind)})
+    gradients = {name for name in nodes if GRADIENT_SCOPE.search(name)}
+    ignored = graph.downstream(gradients | {name for name, node in nodes.items() if SIDE_EFFECT.search(node.kind)})
     fed = {tensor: graph.downstream([node_name(tensor)]) - ignored for tensor in graph.inputs.values()}
     weights = (name for name, node in nodes.items() if node.kind in VARIABLE or node.weight)
     weighted = graph.downstream(weights)
@@ -42,7 +42,9 @@ def find_predictions(graph: Graph, ends: set[str]) -> list[str]:
         if node.inputs and (name in ends or (readers & losses and not readers & forward)):
             found.append(name)
     if not found:
-        raise Tf2TorchError("Cannot tell which tensor is the graph's output. Name it with --output-tensor.")
+        raise UnknownOutputError(
+            "Cannot tell which tensor is the graph's output. Name it with --output-tensor: `tree --ops` lists them."
+        )
     # A loop has an output for each of its variables, used or not.
     spare = {name for name in found if nodes[node_name(nodes[name].inputs[0])].kind in WHILE}
     return [name for name in found if name in weighted - spare] or found

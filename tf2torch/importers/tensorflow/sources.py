@@ -63,7 +63,7 @@ def find_model(
     if kind is SourceKind.FROZEN_GRAPH:
         _refuse_unused(replace(options, outputs=None), "a frozen graph")
         return partial(graph_files.open_graph_file, checkpoint, place, options.output_tensors, None)
-    if kind in (SourceKind.TF1_CHECKPOINT, SourceKind.V1_CHECKPOINT) and (meta := _meta_graph_of(checkpoint)):
+    if kind in (SourceKind.TF1_CHECKPOINT, SourceKind.V1_CHECKPOINT) and (meta := meta_graph_of(checkpoint)):
         return partial(graph_files.open_graph_file, checkpoint, meta, options.output_tensors, options.signature)
     if kind is SourceKind.UNFROZEN_GRAPH:
         raise Tf2TorchError(
@@ -114,7 +114,7 @@ def _refuse_unused(options: RecordingOptions, source: str) -> None:
             raise Tf2TorchError(f"{flag} has no use with {source}. Leave it out.")
 
 
-def _meta_graph_of(checkpoint: Checkpoint) -> Path | None:
+def meta_graph_of(checkpoint: Checkpoint) -> Path | None:
     if checkpoint.source_kind is SourceKind.TF1_CHECKPOINT:
         # A path cannot hold a prefix such as `ck/`, so go by the index.
         file, prefix = checkpoint.files[0], checkpoint.files[0].name.removesuffix(".index")
