@@ -186,7 +186,8 @@ def _options(record: Record, fields: str) -> Mapping[str, Any]:
         elif code.startswith("*"):
             options[name] = list(record.numbers(number, code[1:]))
         elif name != "-":
-            value = {"?": bool, "f": float}.get(code, int)(record.scalar(number, code or "i", int(default or 0)))
+            value = record.scalar(number, code or "i", int(default or 0))
+            value = bool(value) if code == "?" else float(value) if code == "f" else value
             if name in schema.ENUMS:
                 value = dict(enumerate(schema.ENUMS[name])).get(value, value)
             options[name] = _dtype(value) if name in schema.DTYPE_OPTIONS else value
