@@ -13,21 +13,23 @@ from tests import zoo
 from tf2torch.listing.folding import Row, fold
 
 
-def residual_model(path, name="stem"):
+def residual_model(path):
     layers = tf_keras.layers
     image = layers.Input((None, 16, 3), name="image")
-    x = layers.Conv2D(8, 3, padding="same", name=name)(image)
+    x = layers.Conv2D(8, 3, padding="same", name="stem")(image)
     for width in (8, 8, 8, 16, 16, 16, 16):
         if x.shape[-1] != width:
             x = layers.Conv2D(width, 1, strides=2)(x)
         y = layers.BatchNormalization()(layers.Conv2D(width, 3, padding="same", use_bias=False)(x))
         x = layers.ReLU()(layers.Add()([x, layers.Dropout(0.25)(y)]))
-    tf_keras.Model(image, layers.Lambda(lambda x: x * 2, name="twice")(x)).save(path)
+    tf_keras.Model(image, layers.Lambda(lambda x, note: x * 2, name="twice", arguments={"note": "\x1b[2J"})(x)).save(
+        path
+    )
     return path
 
 
 def test_layers_are_folded_and_need_no_tensorflow(tmp_path):
-    path = residual_model(tmp_path / "m.h5", name="st\x1b[2Jem")
+    path = residual_model(tmp_path / "m.h5")
     code = "import sys; sys.modules.update(dict.fromkeys(('tensorflow', 'keras', 'tf_keras', 'torch')))\n"
     code += "from tf2torch.cli import main; sys.exit(main(sys.argv[1:]))"
     command = [sys.executable, "-c", code, "tree", str(path), "--layers"]
@@ -37,7 +39,7 @@ def test_layers_are_folded_and_need_no_tensorflow(tmp_path):
     assert "Conv2D filters=$filters kernel_size=3 padding=same use_bias=False" in text
     assert "Lambda (custom)" in text
     assert "(?, ?, 8, 16)" in text
-    assert "\x1b" not in text
+    assert "note: \\x1b[2J" in text
 
 
 def test_expand_match_and_json(cli, tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
-from tf2torch.common.errors import Tf2TorchError, UnknownOutputError
+from tf2torch.common.errors import SourceError, Tf2TorchError, UnknownOutputError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
 from tf2torch.graph import Dims, Graph
@@ -54,7 +54,14 @@ def layer_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -
     from tf2torch.importers import tflite
 
     graph = op_graph(checkpoint, options)
-    return lift(tflite.layer_graph(graph) if isinstance(graph, tflite.Subgraph) else graph)
+    if not isinstance(graph, tflite.Subgraph):
+        return lift(graph)
+    try:
+        return lift(tflite.layer_graph(graph))
+    except LookupError as error:  # TensorFlow has checked every other graph's operands
+        raise SourceError(
+            f"{checkpoint.location} has an op that lacks an operand. Fetch or convert it again."
+        ) from error
 
 
 def layers_to_show(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:

@@ -51,7 +51,9 @@ def _without_training(path: Path) -> Graph:
     _, graph = read_meta_graph(path)
     graph.flatten()
     fed = {tensor: each.name for node in graph.nodes.values() for tensor, each in fed_outputs(graph, node).items()}
-    sources = set(map(node_name, fed))
+    savers = [node for node in graph.nodes.values() if node.kind.startswith(("Save", "Restore")) and node.inputs]
+    file_names = {node.name for node in graph.upstream(saver.inputs[0] for saver in savers)}
+    sources = set(map(node_name, fed)) - file_names
     training = graph.downstream(name for name in graph.nodes if GRADIENT_SCOPE.search(name))
     forward = graph.downstream(sources) - training
     ends = [
@@ -60,7 +62,7 @@ def _without_training(path: Path) -> Graph:
         if name in forward and (name in sources or not SIDE_EFFECT.search(node.kind))
     ]
     graph.nodes = {node.name: node for node in graph.upstream(ends)}
-    # The names of the files to read from are placeholders too, but nothing in the forward pass needs them.
+    # The placeholders that only fill a queue are no inputs of the model.
     consumers = graph.consumers()
     graph.inputs = {name: tensor for tensor, name in fed.items() if consumers.get(node_name(tensor))}
     return graph
