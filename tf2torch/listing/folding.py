@@ -52,7 +52,10 @@ def _extract_block(rows: list[Row], outputs: list[str], blocks: list[Block]) -> 
             for setting in row.settings:
                 values = tuple(use[at].settings[setting] for use in uses)
                 if len(set(values)) > 1:
-                    name = setting if setting not in parameters.values() else f"{setting}_{len(parameters) + 1}"
+                    namesakes = sum(taken.rstrip("0123456789") == setting for taken in parameters.values())
+                    name = f"{setting}{namesakes + 1}" if namesakes else setting
+                    while name in parameters.values():  # a setting's own name may end in a digit
+                        name += "_"
                     row.settings[setting] = "$" + parameters.setdefault(values, name)
         if len(parameters) > _MAX_PARAMETERS:
             continue
@@ -94,10 +97,12 @@ def _recurring(rows: list[Row], outputs: list[str]) -> list[tuple[int, list[int]
 
     worthwhile = [(n, starts) for (n, _), starts in found.items() if n > 2 and saving(n, starts) >= _MIN_SAVING]
 
-    def merit(candidate: tuple[int, list[int]]) -> float:
-        """People cut a model into blocks where one tensor passes."""
+    def merit(candidate: tuple[int, list[int]]) -> tuple[float, int]:
+        """People cut where one tensor passes, keep a skip connection inside its block, and end on the activation."""
         length, starts = candidate
-        return saving(length, starts) / len(_outer_inputs(rows[starts[0] : starts[0] + length])) ** 2
+        inputs = {start: _outer_inputs(rows[start : start + length]) for start in starts}
+        closed = [start for start in starts if all(last_use[tensor] < start + length for tensor in inputs[start])]
+        return saving(length, starts) * (1 + len(closed) / len(starts)) / len(inputs[starts[0]]) ** 2, starts[0]
 
     return sorted(worthwhile, key=merit, reverse=True)
 
