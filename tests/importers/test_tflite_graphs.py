@@ -236,3 +236,10 @@ def test_signature_names_and_free_dimensions(tmp_path):
             tflite.op_graph(checkpoint, "serve")
     assert graph.producer(graph.outputs["gap"]).inputs == [graph.inputs["left"], graph.inputs["right"]]
     assert graph.type_of(graph.inputs["left"]) == ("float32", (None, 3))
+
+
+def test_corpus(shared, rng):
+    for path in (shared / "corpus" / "tflite").glob("*/*.tflite"):
+        assert_matches_schema(path)
+    graph = assert_matches_interpreter(shared / "corpus/tflite/mnist_lstm/trained_lstm.tflite", rng, tolerance=1e-3)
+    assert [node.kind for node in graph.nodes.values() if isinstance(node, Layer)] == ["LSTM", "Dense"]

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.takes_path(parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="write to a file"))
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
     options.add_model(parser, "show this torch model")
-    options.add_record_options(parser)
+    options.add_record_options(parser, runs=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
