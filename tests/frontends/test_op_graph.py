@@ -15,14 +15,14 @@ from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.tensorflow.session import evaluate
 from tf2torch.frontends.trace import Trace
 from tf2torch.graph import tensor_name
-from tf2torch.importers.tensorflow.sources import import_program
+from tf2torch.importers.dispatch import op_graph
 
 
 @pytest.mark.parametrize("model", zoo.parameters(*zoo.GRAPHS))
 def test_a_rebuilt_graph_gives_the_zoos_outputs(model):
     given, expected = model.example()
     with tf2torch.read(model.path) as checkpoint:
-        graph = import_program(checkpoint, RecordingOptions(outputs=model.output_tensors))
+        graph = op_graph(checkpoint, RecordingOptions(outputs=model.output_tensors))
         feeds = {graph.inputs.get(name, tensor_name(name)): values for name, values in given.items()}
         feeds = {t: v for t, v in feeds.items() if t in graph.inputs.values() or v.ndim}  # flags are settled
         results = evaluate(

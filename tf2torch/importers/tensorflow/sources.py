@@ -11,27 +11,12 @@ from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import NothingToRun, SourceError, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.importers.tensorflow import graph_files, keras_files, live, saved_models
-from tf2torch.importers.tensorflow.graph_def import infer_types
 from tf2torch.importers.tensorflow.keras_files import Config
-from tf2torch.importers.tensorflow.program import Model, Program
-from tf2torch.importers.tensorflow.runtime import quiet_logger
+from tf2torch.importers.tensorflow.program import Model
 from tf2torch.readers.keras.architecture import read_architecture
 
 _T = TypeVar("_T")
 _PASS_CODE = "Pass --tf-model SPEC (package.module:name or file.py:name) with code that builds the model"
-
-
-def import_program(checkpoint: Checkpoint, options: RecordingOptions) -> Program:
-    """The op graph for inference, with every tensor's type, and with the inputs' free dimensions left free."""
-    open_model = find_model(checkpoint, options)
-    with quiet_logger():
-        model = open_model()
-        if model.inputs is None:
-            raise Tf2TorchError("The model does not say what input it takes. Pass --input-shape, such as 1,64,64,3.")
-        program = model.build(model.inputs)
-        program.inputs = {described.name: program.inputs[described.name] for described in model.inputs}
-        infer_types(program)
-    return program
 
 
 def find_model(
