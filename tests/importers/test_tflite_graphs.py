@@ -8,7 +8,6 @@ import tensorflow as tf
 import tf_keras
 from tensorflow.lite.python import schema_py_generated as official
 from tensorflow.python.framework import op_def_registry
-from tf2torch.graph.patterns import lift
 
 import tf2torch
 from tests import zoo
@@ -16,6 +15,7 @@ from tests.support import randomise, relative_error
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.graph import Callee, Layer
+from tf2torch.graph.patterns import lift
 from tf2torch.importers import tflite
 from tf2torch.importers.tflite import schema
 

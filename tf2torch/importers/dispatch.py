@@ -77,7 +77,7 @@ def layers_to_show(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS
     graph = layer_graph(checkpoint, replace(options, outputs=ends))
     graph.notes.append(
         f"Cannot tell which tensor is the graph's output, so this stops at its last weights, in {some(ends)}. "
-        "Find the output with --ops, and name it with --output-tensor."
+        "Name it with --output-tensor: `tf2torch tree --ops` lists the tensors."
     )
     return graph
 
