@@ -21,7 +21,7 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
     if _is_tflite(checkpoint, options):
         from tf2torch.importers import tflite
 
-        _refuse_unused(options, "a TFLite model", "--output-tensor", "--input-shape")
+        _refuse_unused("a TFLite model", {"--output-tensor": options.outputs, "--input-shape": options.input_shape})
         return tflite.op_graph(checkpoint, options.signature)
 
     from tf2torch.frontends.tensorflow.inputs import fit_shapes, read_shapes
@@ -119,13 +119,11 @@ def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | N
 
     if (graph := keras.layer_graph(checkpoint)) is None:
         return None
-    _refuse_unused(options, "a Keras file", "--output-tensor", "--signature")
+    _refuse_unused("a Keras file", {"--output-tensor": options.outputs, "--signature": options.signature})
     return None if options.input_shape else graph
 
 
-def _refuse_unused(options: RecordingOptions, source: str, *flags: str) -> None:
-    given = {"--output-tensor": options.outputs, "--signature": options.signature, "--input-shape": options.input_shape}
-    given["--tf-model-args"] = options.tf_model_args
-    for flag in (*flags, "--tf-model-args"):
-        if given[flag]:
+def _refuse_unused(source: str, values_by_flag: dict[str, object]) -> None:
+    for flag, value in values_by_flag.items():
+        if value:
             raise Tf2TorchError(f"{flag} has no use with {source}. Leave it out.")

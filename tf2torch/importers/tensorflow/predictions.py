@@ -43,7 +43,8 @@ def find_predictions(graph: Graph, ends: set[str]) -> list[str]:
             found.append(name)
     if not found:
         raise UnknownOutputError(
-            "Cannot tell which tensor is the graph's output. Name it with --output-tensor: `tf2torch tree --ops` lists them."
+            "Cannot tell which tensor is the graph's output. "
+            "Name it with --output-tensor: `tf2torch tree --ops` lists them."
         )
     # A loop has an output for each of its variables, used or not.
     spare = {name for name in found if nodes[node_name(nodes[name].inputs[0])].kind in WHILE}
