@@ -186,10 +186,10 @@ def _options(record: Record, fields: str) -> Mapping[str, Any]:
         elif code.startswith("*"):
             options[name] = list(record.numbers(number, code[1:]))
         elif name != "-":
-            value = record.scalar(number, code or "i", int(default or 0))
+            value: Any = record.scalar(number, code or "i", int(default or 0))
             value = bool(value) if code == "?" else float(value) if code == "f" else value
             if name in schema.ENUMS:
-                value = dict(enumerate(schema.ENUMS[name])).get(value, value)
+                value = schema.ENUMS[name][int(value)] if 0 <= value < len(schema.ENUMS[name]) else value
             options[name] = _dtype(value) if name in schema.DTYPE_OPTIONS else value
     return options
 
