@@ -85,10 +85,10 @@ class Assembler:
     def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[FlatRule]]) -> FlatRule | None:
         origins = [source_layer for link in links for source_layer in link.origins]
         pairs = [pair for link in links for pair in link.pairs]
-        modules = {source.role: target.layer.owner for target, source in pairs}
-        targets = [target.layer for target, _ in pairs]
+        modules = {source.role: target.target_layer.owner for target, source in pairs}
+        targets = [target.target_layer for target, _ in pairs]
         rule: FlatRule
-        if any(isinstance(target.layer.module, nn.MultiheadAttention) for target, _ in pairs):
+        if any(isinstance(target.target_layer.module, nn.MultiheadAttention) for target, _ in pairs):
             is_one_module = modules.get("output") == join_keys(modules.get("query", ""), "out_proj")
             if not is_one_module or any(target.role != source.role for target, source in pairs):
                 return None

@@ -72,7 +72,7 @@ class TargetLayer(WeightedLayer):
 
 @dataclass(eq=False)
 class Part:
-    layer: Any  # a SourceLayer or a TargetLayer
+    layer: WeightedLayer
     index: int = 0
     before: list[Part] = field(default_factory=list, repr=False)  # only those not reached through another of them
     after: list[Part] = field(default_factory=list, repr=False)
@@ -81,8 +81,18 @@ class Part:
     position: int = -1  # in execution order, if it ran
 
     @property
+    def source_layer(self) -> SourceLayer:
+        assert isinstance(self.layer, SourceLayer)
+        return self.layer
+
+    @property
+    def target_layer(self) -> TargetLayer:
+        assert isinstance(self.layer, TargetLayer)
+        return self.layer
+
+    @property
     def rows(self) -> int:
-        return int(self.layer.cuts[self.index] if self.layer.cuts else self.layer.rows)
+        return self.layer.cuts[self.index] if self.layer.cuts else self.layer.rows
 
     @property
     def label(self) -> tuple[str, int, tuple[int, ...]]:
@@ -92,11 +102,11 @@ class Part:
 
     @property
     def role(self) -> str:
-        return QKV[self.index] if self.layer.role == "qkv" else "" if self.layer.cuts else str(self.layer.role)
+        return QKV[self.index] if self.layer.role == "qkv" else "" if self.layer.cuts else self.layer.role
 
     @property
     def name(self) -> str:
-        return f"part {self.index + 1} of {self.layer.name}" if self.layer.cuts else str(self.layer.name)
+        return f"part {self.index + 1} of {self.layer.name}" if self.layer.cuts else self.layer.name
 
 
 Pairs = dict[Part, Part]  # from torch's to the source's
@@ -123,11 +133,11 @@ class Link:
 
     @property
     def destinations(self) -> list[TargetLayer]:
-        return list(dict.fromkeys(target.layer for target, _ in self.pairs))
+        return list(dict.fromkeys(target.target_layer for target, _ in self.pairs))
 
     @property
     def origins(self) -> list[SourceLayer]:
-        return list(dict.fromkeys(source.layer for _, source in self.pairs))
+        return list(dict.fromkeys(source.source_layer for _, source in self.pairs))
 
     @property
     def is_whole(self) -> bool:

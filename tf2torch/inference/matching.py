@@ -65,8 +65,10 @@ class _Sides:
     def set_apart(self) -> None:
         ours, theirs = {part.label for part in self.targets}, {part.label for part in self.sources}
         alone = [part for part in self.targets if part.label not in theirs and not part.layer.hints]
-        self.buffers = [part.layer for part in alone if part.layer.is_buffer]
-        self.preprocessing = [part.layer for part in self.sources if _normalises_input(part) and part.label not in ours]
+        self.buffers = [part.target_layer for part in alone if part.target_layer.is_buffer]
+        self.preprocessing = [
+            part.source_layer for part in self.sources if _normalises_input(part) and part.label not in ours
+        ]
         for layer in self.preprocessing:
             self.statistics[layer] = [b for b in self.target_layers if b.is_buffer and b.size == layer.size]
         holding = {buffer for buffers in self.statistics.values() for buffer in buffers}
@@ -93,7 +95,7 @@ class _Sides:
 
 
 def _normalises_input(part: Part) -> bool:
-    return part.layer.loose.keys() == {"running_mean", "running_var"} and not part.before
+    return part.source_layer.loose.keys() == {"running_mean", "running_var"} and not part.before
 
 
 def _read_sides(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], context: LayoutContext) -> _Sides:
@@ -240,7 +242,7 @@ def _mark_shifts(builder: ProposalBuilder, graphs: Graphs, forward: Pairing) -> 
     if not others:
         return
     last = max(others.keys() & forward.pairs.keys() or others, key=lambda part: part.position)
-    hint = f"{forward.pairs.get(last, others[last]).layer.name}={last.layer.owner or last.layer.name}"
+    hint = f"{forward.pairs.get(last, others[last]).layer.name}={last.target_layer.owner or last.layer.name}"
     reason = "The models differ in the number of equal layers, so the pairs depend on which ones are missing"
     taken = set(others.values())
     builder.mark_ambiguous_pairs({t: s for t, s in forward.pairs.items() if s not in taken} | others, reason)

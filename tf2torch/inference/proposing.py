@@ -56,11 +56,11 @@ class ProposalBuilder:
         if len(sources) == 1:
             reason = "One layer of the source has its size, but nothing shows that it belongs here"
         for number, target in enumerate(targets):
-            self._reasons.setdefault(target.layer, reason)
+            self._reasons.setdefault(target.target_layer, reason)
             start = number * len(sources) // len(targets)
             for source in [*sources[start : start + _MAX_CANDIDATES], *sources[:_MAX_CANDIDATES]][:_MAX_CANDIDATES]:
                 self.mark_ambiguous_conversion(Link(((target, source),)), [0], reason)
-        self._offered.update(part.layer for part in sources)
+        self._offered.update(part.source_layer for part in sources)
 
     def proposal(
         self,
@@ -78,11 +78,11 @@ class ProposalBuilder:
         proposal, paired = Proposal(assembly.flat, notes=self.notes), {part.layer for part in self.pairs.values()}
         differences = list(self._misfits(assembly))
         for part in (part for part in targets if part not in self.pairs and part.layer not in self._reasons):
-            self._reasons[part.layer] = "The source has no layer for it"
+            self._reasons[part.target_layer] = "The source has no layer for it"
             differences.append(f"Only the torch model has {_described(part)}.")
         spare = [part for part in sources if part.layer not in paired and part.layer not in self._offered]
         has_run = any(part.position >= 0 for part in sources)
-        unused = [part.layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
+        unused = [part.source_layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
         differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
         unmet = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
         unmet += [layer for link in assembly.misfits for layer in link.origins if layer.hints]

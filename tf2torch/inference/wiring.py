@@ -14,12 +14,8 @@ from itertools import groupby
 from typing import TypeVar
 
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.graph.op_table import MULTIPLIES, Ops
+from tf2torch.graph.op_table import MULTIPLIES
 from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, WeightedLayer, parts_of
-
-_MULTIPLIES = Ops(
-    MULTIPLIES, r"(?=[a-z])\w*((conv|linear|mul|einsum|div|norm|prelu|lstm|gru|rnn|dot|attention)\w*|m[mv])"
-)
 
 
 class _Uses:
@@ -57,7 +53,7 @@ def wire(layers: Iterable[WeightedLayer], ops: Iterable[DataOp], outputs: Mappin
             holders.setdefault(member, []).append(part)
     uses, shaped_by = _Uses(), dict[str, set[int]]()
     for op in ops:
-        multiplies = op.kind in _MULTIPLIES  # a table that is only added, joined or looked up has nothing before it
+        multiplies = op.kind in MULTIPLIES  # a table that is only added, joined or looked up has nothing before it
         current = uses.latest(use for value in op.inputs for use in shaped_by.get(value, ()))
         used = list(dict.fromkeys(part for name in op.weights for part in holders.get(name, ())))
         used = [part for part in used if op.settings.get("part") in (None, part.index)]
@@ -140,10 +136,10 @@ def with_biases_joined(layers: list[AnyLayer], parts: Sequence[Part]) -> list[An
         if len(holders) == 1 and bias.is_vector and _takes_bias(holder := holders.pop(), bias.size):
             holder.has_bias = True
             if isinstance(holder, SourceLayer):
-                holder.tensors |= bias.tensors
-                holder.loose["bias"], holder.rows = next(iter(bias.tensors)), bias.size
-            else:
-                holder.keys["bias"], holder.shapes["bias"] = bias.keys["weight"], bias.shape
+                holder.tensors |= part.source_layer.tensors
+                holder.loose["bias"], holder.rows = next(iter(part.source_layer.tensors)), bias.size
+            elif isinstance(holder, TargetLayer):
+                holder.keys["bias"], holder.shapes["bias"] = part.target_layer.keys["weight"], bias.shape
             joined.add(bias)
     return [layer for layer in layers if layer not in joined]
 

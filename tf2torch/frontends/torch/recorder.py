@@ -20,11 +20,8 @@ from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.frontends.torch.state import describe, state_of
 from tf2torch.graph import Graph, Node, Operand, TensorType
 from tf2torch.graph.dataflow import Dataflow, DataOp
-from tf2torch.graph.op_table import Ops
+from tf2torch.graph.op_table import READS_FIRST
 from tf2torch.readers.storage import UnreadableStorage
-
-READS_FIRST = Ops(r"\w+_as to")  # any other operand gives only a shape, a dtype or a device
-_READS_SHAPE = Ops(r"new_\w+ \w+_like")
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -148,8 +145,6 @@ def data_ops(graph: Graph) -> list[DataOp]:
     for node in whole.nodes.values():
         if node.kind in READS_FIRST:
             node.inputs = node.inputs[:1]
-        elif node.kind in _READS_SHAPE:
-            node.inputs = []
     ops = []
     for op in Dataflow(whole).ops:
         ops += _attention_ops(op, whole) if op.kind == "multi_head_attention_forward" else [op]
