@@ -1,9 +1,7 @@
 """List the optimizers of any source. What takes further files is read only here, when it is asked for."""
 
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from tf2torch.common.errors import SourceError
 from tf2torch.graph import Node, node_name
 from tf2torch.graph.op_table import CARRIES
 from tf2torch.readers.graph_def.parsing import read_graphs
-from tf2torch.readers.wire import map_file
+from tf2torch.readers.keras_metadata import layer_records
 
 
 def find_optimizers(checkpoint: Checkpoint) -> list[StoredOptimizer]:
@@ -28,12 +26,8 @@ def find_optimizers(checkpoint: Checkpoint) -> list[StoredOptimizer]:
 
 def _saved_model_config(checkpoint: Checkpoint) -> object:
     """It only adds settings, and those that are missing get reported."""
-    for file in checkpoint.files:
-        with suppress(SourceError, ValueError, LookupError, TypeError, RecursionError):
-            for entry in map_file(file).every(1) if file.name == "keras_metadata.pb" else ():
-                if (route := entry.only(3)) and route.copy() == b"root" and (text := entry.only(5)):
-                    return json.loads(text.copy())["training_config"]["optimizer_config"]
-    return None
+    training = layer_records(checkpoint.local).get((), {}).get("training_config")
+    return training.get("optimizer_config") if isinstance(training, dict) else None
 
 
 # The class, and the op's inputs after the variable: slots, then scalars. Keras' names are used throughout.

@@ -22,6 +22,7 @@ Settings
     - the activation `legacy_hard_sigmoid`, which is Keras 1's and 2's clip(0.2 x + 0.5, 0, 1);
     - `cudnn_weights`, on an LSTM or GRU whose weights are in the layout of CuDNNLSTM or CuDNNGRU;
     - `time_major`, `rms_scaling`, `virtual_batch_size`, and Keras 1's batch norm `mode`, each only if it is set;
+    - `theano_padding`, where `same` was Theano's and may pad other sides than TensorFlow's does;
     - `output_size`, the size that Keras 1 gave a transposed convolution's result;
     - the classes LocallyConnected1D and 2D, RandomHeight, RandomWidth, Highway and MaxoutDense.
 
@@ -41,31 +42,55 @@ Ops
 
 Custom layers
     `is_custom` marks a Lambda, a class that is not Keras' own, and a layer that holds one or has an activation that
-    is not Keras' own. A custom class keeps its settings and the names of its weights as stored.
+    is not Keras' own. The node of a Lambda or a custom class is a `CustomLayer`, and keeps its settings and the names
+    of its weights as stored.
 """
 
-from tf2torch.checkpoint import Checkpoint
+from typing import Any
+
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
+from tf2torch.common.text import printable
 from tf2torch.graph import Graph
-from tf2torch.importers.keras.definitions import define_model
+from tf2torch.importers.keras.definitions import CustomLayer, define_model
+from tf2torch.importers.keras.keras1 import mark_theano_padding
 from tf2torch.importers.keras.weights import link_weights
 from tf2torch.importers.keras.wiring import build_graph
 from tf2torch.readers.keras_metadata import model_record
 
-__all__ = ["layer_graph"]
+__all__ = ["CustomLayer", "layer_graph"]
 
 
 def layer_graph(checkpoint: Checkpoint) -> Graph | None:
     """None if the source has no config that lists its layers, as with a subclassed model."""
-    config = model_record(checkpoint.local) if checkpoint.kind == "SavedModel" else checkpoint.architecture
+    if checkpoint.source_kind is not SourceKind.SAVED_MODEL:
+        return _from_config(checkpoint.architecture or {}, checkpoint)
     try:
-        if not config or not (model := define_model(config)):
+        return _from_config(model_record(checkpoint.local), checkpoint)
+    except SourceError:
+        return None  # its ops still describe the model
+
+
+def _from_config(config: dict[str, Any], checkpoint: Checkpoint) -> Graph | None:
+    try:
+        if not (model := define_model(config)):
             return None
         notes = link_weights(model, checkpoint)
+        if config.get("backend") == "theano" or any("w" in tensor.layout for tensor in checkpoint.tensors.values()):
+            for layer in model.walk():
+                mark_theano_padding(layer.settings)
         graph = build_graph(model)
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        StopIteration,
+        TypeError,
+        ValueError,
+    ) as error:
         raise SourceError(
-            f"The model's config in {checkpoint.location} is malformed ({type(error).__name__}: {error!s:.200}). "
+            f"The model's config in {checkpoint.location} is malformed ({printable(repr(error)[:200])}). "
             "Save the model again."
         ) from error
     graph.notes += notes

@@ -1,9 +1,11 @@
 """Keras' stock layers with their settings, under Keras 3's names and with its defaults."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 REQUIRED: Any = object()  # Keras always stores it, so a class of that name without it is somebody's own
 
 
@@ -23,8 +25,12 @@ _GRU = {**_LSTM, "reset_after": True}
 _LOOP = dict.fromkeys(("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask"), False)
 _HEADS = {"dropout": 0.0, "use_bias": True, "sliding_window": None, "use_gate": False}
 _ENCODING = {"output_mode": "int", "sparse": False}
-_VOCABULARY = {"max_tokens": None, "vocabulary": None, "idf_weights": None, "pad_to_max_tokens": False, **_ENCODING}
-_LOOKUP = {**_VOCABULARY, "num_oov_indices": 1, "mask_token": None, "invert": False}
+_VOCABULARY = {
+    **dict.fromkeys(("max_tokens", "vocabulary", "vocabulary_size", "idf_weights")),
+    "pad_to_max_tokens": False,
+    **_ENCODING,
+}
+_LOOKUP = {**_VOCABULARY, "num_oov_indices": 1, "mask_token": None, "invert": False, "oov_method": "floormod"}
 _SIZE = {**_required("height", "width"), **_FORMAT}
 
 # They give back their input outside training, and their settings are kept as stored.
@@ -87,9 +93,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "PReLU": {"shared_axes": None},
     "ELU": {"alpha": 1.0},
     "Softmax": {"axis": -1},
-    "Dropout|AlphaDropout": {"rate": REQUIRED, "noise_shape": None},
-    "SpatialDropout1D|GaussianDropout": _required("rate"),
-    "SpatialDropout[23]D": {"rate": REQUIRED, **_FORMAT},
+    "Dropout|AlphaDropout|SpatialDropout1D": {"rate": REQUIRED, "noise_shape": None},
+    "GaussianDropout": _required("rate"),
+    "SpatialDropout[23]D": {"rate": REQUIRED, "noise_shape": None, **_FORMAT},
     "GaussianNoise": _required("stddev"),
     "ActivityRegularization": {"l1": 0.0, "l2": 0.0},
     "Masking": {"mask_value": 0.0},
@@ -136,6 +142,14 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 def defaults_of(kind: str) -> dict[str, Any] | None:
     """None for a class that is not among Keras' own."""
     return next((settings for pattern, settings in _SETTINGS.items() if re.fullmatch(pattern, kind)), None)
+
+
+def look_up(table: Mapping[str, _T], kind: str) -> _T:
+    """The first entry whose key, a regular expression, fits this kind."""
+    for pattern, entry in table.items():
+        if re.fullmatch(pattern, kind):
+            return entry
+    raise KeyError(kind)
 
 
 def spatial_rank(kind: str) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tf2torch.checkpoint import Tensor
-from tf2torch.graph import PartialShape
+from tf2torch.graph import Layer, PartialShape
 from tf2torch.importers.keras import keras1
 from tf2torch.importers.keras.settings import ACTIVATION_SETTINGS, Version, activation_name, common_settings, translate
 from tf2torch.importers.keras.values import Reference, as_list, decode, leaves, map_leaves, routes
@@ -17,6 +17,10 @@ from tf2torch.readers.keras.config import as_dict
 _WRAPPED = ("layer", "backward_layer", "cell", "cells", "layers")
 _TENSORFLOW_OPS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _CONSTANT = "_CONSTANT_VALUE"  # Keras 2 writes it in place of a layer's name
+
+
+class CustomLayer(Layer):
+    """A layer whose class is not Keras' own, whatever it is called. Its settings and weights are as stored."""
 
 
 class Call(NamedTuple):
@@ -157,7 +161,7 @@ def _define_wrapped(layer: Definition, trainable: bool) -> None:
         elif isinstance(stored.get(key), list) and key in settings and "mode" not in stored:
             settings[key] = [_define(entry, version, trainable) for entry in stored[key]]
     if layer.kind == "Bidirectional":
-        if not settings["backward_layer"]:
+        if not settings["backward_layer"] and settings["layer"].kind != "Bidirectional":
             settings["backward_layer"] = backward = _define(stored["layer"], version, trainable)
             backward.settings["go_backwards"] = not backward.settings.get("go_backwards")
         for inner in layer.wrapped:  # Keras sets this on the copies that it runs

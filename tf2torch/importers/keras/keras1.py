@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tf2torch.importers.keras.defaults import spatial_rank
+from tf2torch.importers.keras.values import as_list
 
 Settings = dict[str, Any]
 MARKS = frozenset({"nb_filter", "border_mode", "inner_init", "input_dtype", "W_regularizer"})  # no later Keras has them
@@ -43,15 +44,24 @@ def from_keras1(kind: str, stored: Settings) -> tuple[str, Settings]:
 
 def from_merge(stored: Settings) -> tuple[str, Settings]:
     """Keras 2.0 and 2.1 still wrote this class. One that merges with the user's function stays as it is."""
-    mode, kept = stored["mode"], {key: stored[key] for key in ("trainable", "dtype") if key in stored}
+    mode = stored["mode"]
     if stored.get("mode_type", "raw") != "raw" or stored.get("output_mask") is not None:
         return "Merge", stored
     if mode == "concat":
-        return "Concatenate", {**kept, "axis": stored.get("concat_axis", -1)}
+        return "Concatenate", {"axis": stored.get("concat_axis", -1)}
     if mode == "dot":
-        return "Dot", {**kept, "axes": stored.get("dot_axes", -1)}
+        return "Dot", {"axes": stored.get("dot_axes", -1)}
     # The mode `cos` has another epsilon and one more axis than Dot gives.
-    return (_MERGES[mode], kept) if mode in _MERGES else ("Merge", stored)
+    return (_MERGES[mode], {}) if mode in _MERGES else ("Merge", stored)
+
+
+def mark_theano_padding(settings: Settings) -> None:
+    """The backends are sure to agree only on an odd window that moves by one."""
+    window = settings.get("kernel_size") or settings.get("pool_size")
+    if settings.get("padding") != "same" or not window:
+        return
+    if any(size % 2 == 0 for size in as_list(window)) or max(as_list(settings.get("strides") or 1)) > 1:
+        settings["theano_padding"] = True
 
 
 def _padding(stored: Any, rank: int) -> Any:

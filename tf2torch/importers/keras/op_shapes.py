@@ -11,6 +11,7 @@ from typing import Any
 
 from tf2torch.common.dtypes import DType
 from tf2torch.graph import Graph, Layer, Node, Operand, PartialShape, TensorType
+from tf2torch.importers.keras.defaults import look_up
 from tf2torch.importers.keras.ops import ARITHMETIC, COMPARISONS, REDUCTIONS, UNARY
 from tf2torch.importers.keras.shapes import NOT_DERIVABLE, UNKNOWN, broadcast, checked, concatenated, reshaped, total
 from tf2torch.importers.keras.values import as_list, leaves, map_leaves
@@ -317,7 +318,8 @@ _RAW_OPS = {
     "Identity|StopGradient|Relu6?|Elu|Selu|LeakyRelu|Sigmoid|Tanh|Softplus|Softsign|(Log)?Softmax|Exp|Log|Log1p|Sqrt"
     "|Rsqrt|Square|Abs|Neg|Sign|Floor|Ceil|Round|Erf|Sin|Cos|Reciprocal|BiasAdd|Cast|ZerosLike|OnesLike|ReverseV2"
     "|ClipByValue|Cumsum|AddN|LogicalNot": "copy x",
-    "Add|AddV2|Sub|Mul|RealDiv|FloorDiv|FloorMod|DivNoNan|Pow|Maximum|Minimum|SquaredDifference": "multiply x1 x2",
+    "Mul": "multiply x1 x2",
+    "Add|AddV2|Sub|RealDiv|FloorDiv|FloorMod|DivNoNan|Pow|Maximum|Minimum|SquaredDifference": "add x1 x2",
     "(Not)?Equal|(Less|Greater)(Equal)?|Logical(And|Or)": "equal x1 x2",
     "Sum|Mean|Max|Min|Prod|Any|All|ArgMax|ArgMin": "max x axis",
     "(Batch)?MatMul(V[23])?": "matmul a b", "Reshape": "reshape x newshape", "Transpose": "transpose x axes",
@@ -344,13 +346,13 @@ def _as_function(op: Node, inputs: list[_Symbol]) -> tuple[str, Arguments]:
     elif op.kind == "StridedSlice":
         name, arguments = "get_item", {"x": inputs[0], "key": _strided_key(op, *inputs[1:])}
     else:
-        name, *parameters = [text for kinds, text in _RAW_OPS.items() if re.fullmatch(kinds, op.kind)][0].split()  # noqa: RUF015
+        name, *parameters = look_up(_RAW_OPS, op.kind).split()
         arguments = dict(zip(parameters, inputs, strict=False))
     for key, value in op.attrs.items():
         arguments.setdefault(_RAW_ATTRIBUTES.get(key, key), value.name if isinstance(value, DType) else value)
     if op.kind == "OneHot":
         arguments["dtype"] = arguments["T"]
-    return "add" if name == "multiply" and op.kind != "Mul" else name, arguments
+    return name, arguments
 
 
 def _strided_key(op: Node, *bounds: _Symbol) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tf2torch.common.dtypes import DTYPES, Array, DType, parse_dtype
 from tf2torch.graph import Dims, Graph, Node
+from tf2torch.importers.keras.defaults import look_up
 from tf2torch.importers.keras.definitions import Call, Definition
 from tf2torch.importers.keras.values import Constant, as_list, leaves, map_leaves
 from tf2torch.readers.keras.config import snake_case
@@ -89,7 +90,7 @@ def name_op(op: Definition, call: Call) -> tuple[str, Call]:
     module, dot, name = op.kind.rpartition(".")
     name = snake_case(name)
     name = (module + dot if module == "image" else "") + _KERAS3_SYNONYMS.get(name, name)
-    parameters = next(names for pattern, names in _OPERANDS.items() if re.fullmatch(pattern, name)).split()
+    parameters = look_up(_OPERANDS, name).split()
     if parameters[0].startswith("*"):
         named = {parameters[0][1:]: call.args}
     elif len(call.args) <= len(parameters):

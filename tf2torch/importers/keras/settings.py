@@ -15,7 +15,7 @@ _ACTIVATIONS = frozenset({
     "softmax", "softplus", "softsign", "sparse_plus", "sparse_sigmoid", "sparsemax", "squareplus", "tanh",
     "tanh_shrink",
 })  # fmt: skip
-# Before Keras 3, the name of one of the others is that of the user's own function, or of TensorFlow's.
+# Before Keras 3, any other name is that of the user's own function. Some of these came from `tf.nn`.
 _KERAS2_ACTIVATIONS = frozenset({
     "elu", "exponential", "gelu", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu", "relu6",
     "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
@@ -38,8 +38,8 @@ _NO_EFFECT = re.compile(
     r"|batch_input_shape|input_shape|input_length|(query|key|value)_shape|has_input_vocabulary"
 )
 _ONLY_IF_SET = re.compile(
-    r".*_(regularizer|constraint)|lora_rank|lora_alpha|quantization_config|time_major|rms_scaling|mode|causal"
-    r"|virtual_batch_size|adjustment|renorm_clipping|num_constants|salt|(gptq|awq)_.*"
+    r".*_(regularizer|constraint)|lora_rank|lora_alpha|quantization_config|time_major|rms_scaling|mode"
+    r"|virtual_batch_size|adjustment|renorm_clipping|num_constants|salt|softmax_robust_masking"
 )
 
 
@@ -103,6 +103,8 @@ def _rename(kind: str, settings: Settings, version: Version) -> str:
         settings["batch_shape"] = settings["batch_input_shape"]
     elif kind == "CategoryEncoding" and "max_tokens" in settings:
         settings["num_tokens"] = settings.pop("max_tokens")
+    elif kind.endswith("Attention") and "causal" in settings:
+        del settings["causal"]  # it becomes the call's `use_causal_mask`
     if version < (3, 0) and settings.get("output_mode") in ("binary", "tf-idf"):
         settings["output_mode"] = {"binary": "multi_hot", "tf-idf": "tf_idf"}[settings["output_mode"]]
     if "Conv" in kind and settings.get("groups") == 1:  # some versions store it for classes that have no groups
@@ -145,6 +147,9 @@ def _spell_out(kind: str, settings: Settings) -> None:
         settings["axis"] = axes[0]
     elif kind in ("LayerNormalization", "RMSNormalization", "UnitNormalization", "Normalization"):
         settings["axis"] = [] if settings["axis"] is None else as_list(settings["axis"])
+    elif kind == "STFTSpectrogram":
+        settings["frame_step"] = settings["frame_step"] or settings["frame_length"] // 2 or 1
+        settings["fft_length"] = settings["fft_length"] or 1 << (settings["frame_length"] - 1).bit_length()
     elif kind == "Dot":
         settings["axes"] = as_list(settings["axes"], 2)
     elif kind == "MultiHeadAttention":

@@ -10,7 +10,8 @@ from typing import Any
 
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.graph import Layer, Operand, PartialShape, TensorType
-from tf2torch.importers.keras.defaults import AUGMENTATIONS, COLOR_OPERATIONS, MERGES, spatial_rank
+from tf2torch.importers.keras.defaults import AUGMENTATIONS, COLOR_OPERATIONS, MERGES, look_up, spatial_rank
+from tf2torch.importers.keras.definitions import CustomLayer
 
 Size = int | None
 Rule = Callable[[Layer, list[PartialShape]], list[PartialShape]]
@@ -24,8 +25,9 @@ _KEEPS_DTYPE = re.compile(
 )
 
 
-def output_types(layer: Layer, inputs: list[TensorType], is_stock: bool = True) -> list[TensorType]:
-    if not is_stock:
+def output_types(layer: Layer, inputs: list[TensorType]) -> list[TensorType]:
+    """A stock layer with a custom activation keeps the shape that its class gives, as Keras itself takes it to."""
+    if isinstance(layer, CustomLayer):
         return [TensorType("", _stated_by_lambda(layer, inputs))]
     if layer.kind == "Functional":
         graph = layer.attrs["graph"]
@@ -38,7 +40,7 @@ def output_types(layer: Layer, inputs: list[TensorType], is_stock: bool = True) 
         for step in layer.attrs["layers"]:
             inputs = output_types(step, inputs)
         return inputs
-    if _is_custom_class(layer):
+    if any(isinstance(layer.attrs.get(key), CustomLayer) for key in ("layer", "cell")):
         return [UNKNOWN]
     dtype = _dtype(layer, inputs)
     with suppress(*NOT_DERIVABLE):
@@ -92,16 +94,10 @@ def windows(size: Size, window: int, stride: int, padding: str) -> Size:
     return -(-reach // stride)
 
 
-def _is_custom_class(layer: Layer) -> bool:
-    """A stock layer with a custom activation keeps the shape that its class gives, as Keras itself takes it to."""
-    return layer.is_custom and not layer.attrs.keys() & {"activation", "layer", "cell"}
-
-
 def _shapes(layer: Layer, shapes: list[PartialShape]) -> list[PartialShape]:
-    if _is_custom_class(layer):
+    if isinstance(layer, CustomLayer):
         raise LookupError(layer.kind)
-    rule = [rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, layer.kind)][0]  # noqa: RUF015
-    first, *others = rule(layer, shapes)
+    first, *others = look_up(_RULES, layer.kind)(layer, shapes)
     if layer.attrs.get("activation") == "glu":
         first = (*first[:-1], first[-1] and first[-1] // 2)
     return [first, *others]
@@ -109,6 +105,8 @@ def _shapes(layer: Layer, shapes: list[PartialShape]) -> list[PartialShape]:
 
 def _dtype(layer: Layer, inputs: list[TensorType]) -> str:
     if (mode := layer.attrs.get("output_mode")) == "int":
+        if layer.kind == "Discretization":
+            return "int64" if layer.attrs["dtype"] == "int64" else "int32"
         return "string" if layer.kind == "StringLookup" and layer.attrs["invert"] else "int64"
     if _KEEPS_DTYPE.fullmatch(layer.kind) and all(not given.dtype.startswith(("float", "bfloat")) for given in inputs):
         return inputs[0].dtype  # Keras casts only floats to the layer's dtype
@@ -251,6 +249,8 @@ def _resized(layer: Layer, shapes: list[PartialShape]) -> list[PartialShape]:
 
 def _state_sizes(cell: Layer) -> list[int]:
     """The output's size is that of the last cell."""
+    if isinstance(cell, CustomLayer):
+        raise LookupError(cell.kind)
     if cell.kind == "StackedRNNCells":
         return [size for inner in cell.attrs["cells"] for size in _state_sizes(inner)]
     return [cell.attrs["units"]] * {"SimpleRNN": 1, "GRU": 1, "LSTM": 2}[cell.kind.removesuffix("Cell")]

@@ -6,7 +6,7 @@ import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from tf2torch.checkpoint import Checkpoint, Node, Tensor
+from tf2torch.checkpoint import Checkpoint, Node, SourceKind, Tensor
 from tf2torch.checkpoint.aliases import unescape
 from tf2torch.checkpoint.namespace import is_bookkeeping
 from tf2torch.common.text import printable, some
@@ -19,7 +19,7 @@ _DIRECTION = re.compile(r"(?:^|/)(forward|backward)_[^/]*/")
 _GATES = {"SimpleRNN": 1, "GRU": 3, "LSTM": 4}
 # A weight that each of these classes always has. Keras 1 has one for each gate in its place.
 _MAIN_WEIGHT = {
-    r"(Einsum)?Dense|(Depthwise)?Conv[123]D(Transpose)?|LocallyConnected[12]D": "kernel",
+    r"(Einsum|Ternary)?Dense|(Depthwise)?Conv[123]D(Transpose)?|LocallyConnected[12]D": "kernel",
     r"(SimpleRNN|GRU|LSTM)(Cell)?|ConvLSTM[123]D": "recurrent_kernel",
     r"SeparableConv[12]D": "pointwise_kernel",
     r"(Reversible)?Embedding": "embeddings",
@@ -36,6 +36,10 @@ _ALL_WEIGHTS = {
     "GroupNormalization": {"gamma", "beta"},
     "Normalization": {"mean", "variance", "count"},
 }
+_BY_POSITION = {
+    ("TernaryDense", "0"): "kernel",
+    ("TernaryDense", "1"): "bias",
+}
 
 
 class _Stored(NamedTuple):
@@ -49,7 +53,7 @@ class _Stored(NamedTuple):
 def link_weights(model: Definition, checkpoint: Checkpoint) -> list[str]:
     """Returns notes on what could not be linked."""
     stored = _stored_weights(model, checkpoint)
-    if checkpoint.kind in ("Keras archive", "Keras weights"):
+    if checkpoint.source_kind in (SourceKind.KERAS_ARCHIVE, SourceKind.KERAS_WEIGHTS):
         stored = _place_namesakes(model, stored)
     _fill_model(model, stored, is_outermost=True)
     layers = [layer for layer in model.walk() if not layer.members]
@@ -69,10 +73,11 @@ def link_weights(model: Definition, checkpoint: Checkpoint) -> list[str]:
 
 def _stored_weights(model: Definition, checkpoint: Checkpoint) -> list[_Stored]:
     """With paths that spell the config's layer names, as far as the container allows."""
-    if checkpoint.kind == "SavedModel":
+    if checkpoint.source_kind is SourceKind.SAVED_MODEL:
         root = next(checkpoint.namespaces())
         stored = _from_objects(model, root, {root})
-    elif checkpoint.kind == "Keras weights" and checkpoint.architecture:  # its paths need not hold the layers' names
+    elif checkpoint.source_kind is SourceKind.KERAS_WEIGHTS and checkpoint.architecture:
+        # Its own paths need not hold the layers' names.
         by_key = {tensor.key: tensor.path for tensor in (checkpoint.raw or checkpoint).tensors.values()}
         with ExitStack() as stack:
             named = named_as_in_archive(scan_file(checkpoint.files[0], stack), checkpoint.architecture)
@@ -221,10 +226,9 @@ def _fill(layer: Definition, stored: list[_Stored]) -> None:
         is_unique = len(set(names)) == len(names)
         layer.weights = {name if is_unique else path: t for name, (path, t) in zip(names, stored, strict=True)}
         for inner in layer.wrapped:
-            if main := _main_weight(inner):
-                inner.weights = {name: t for name, t in layer.weights.items() if name in (main, "bias")}
-                if inner.kind == "PReLU":
-                    inner.weights.pop("bias", None)
+            own = ("alpha",) if inner.kind == "PReLU" else (_main_weight(inner), "bias")
+            if _main_weight(inner):
+                inner.weights = {name: t for name, (_, t) in zip(names, stored, strict=True) if name in own}
     for prefix, inner in shares.items():
         layer.weights |= {prefix + name: tensor for name, tensor in inner.weights.items()}
 
@@ -233,8 +237,8 @@ def _keras3_name(kind: str, path: str) -> str:
     if kind.endswith("Attention") and (found := _PROJECTION.search(path)):
         return f"{'attention_output' if found[1] == 'output' else found[1]}/{found[2]}"
     scope, _, name = path.rpartition("/")
-    if scope.endswith("vars"):  # the reader could not tell which weight this is
-        return f"vars/{name}"
+    if scope.endswith("vars"):  # the reader left it under its position
+        return _BY_POSITION.get((kind, name), f"vars/{name}")
     name = name.lstrip("_")
     if name == "depthwise_kernel" and kind.startswith("Depthwise"):
         return "kernel"

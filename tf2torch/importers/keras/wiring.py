@@ -13,8 +13,8 @@ from tf2torch.common.text import printable
 from tf2torch.graph import Graph, Layer, Node, Operand, TensorType, index_of
 from tf2torch.graph.core import post_order
 from tf2torch.importers.keras import ops
-from tf2torch.importers.keras.defaults import AUGMENTATIONS
-from tf2torch.importers.keras.definitions import Call, Definition
+from tf2torch.importers.keras.defaults import AUGMENTATIONS, look_up
+from tf2torch.importers.keras.definitions import Call, CustomLayer, Definition
 from tf2torch.importers.keras.op_shapes import OpTypes
 from tf2torch.importers.keras.shapes import UNKNOWN, output_types, wrapped_input
 from tf2torch.importers.keras.values import Constant, Reference, Route, as_list, flatten, leaves, map_leaves, routes
@@ -167,7 +167,7 @@ class _Builder:
         node = self._describe(layer, name, scope, self._graph.type_of(first.tensor) if first else UNKNOWN)
         self._add_call(node, call)
         inputs = [self._graph.type_of(tensor) for tensor in node.inputs]
-        node.types = output_types(node, inputs, is_stock=not layer.is_custom_class)
+        node.types = output_types(node, inputs)
         in_order = [Operand(position) for position in range(len(inputs))]
         if not node.kwargs and (node.args == in_order or (node.args == [in_order] and not layer.is_custom_class)):
             node.args = []
@@ -186,7 +186,8 @@ class _Builder:
             attrs["graph"] = _Builder(self._origins).build(layer, given)
         is_custom = any(inner.is_custom_class or inner.has_custom_activation for inner in layer.walk())
         kind, origin = "Functional" if layer.members else layer.kind, self._origin(layer, name)
-        return Layer(name, kind, attrs=attrs, origin=origin, weights=layer.weights, scope=scope, is_custom=is_custom)
+        make = CustomLayer if layer.is_custom_class else Layer
+        return make(name, kind, attrs=attrs, origin=origin, weights=layer.weights, scope=scope, is_custom=is_custom)
 
     def _origin(self, layer: Definition, full_name: str) -> str:
         """Nested models each define the layers that they share, and only the weights show that they are one."""
@@ -215,7 +216,7 @@ def _normalize(layer: Definition, call: Call, training: bool | None) -> Call:
     """One positional argument, and no keywords that say nothing."""
     args, kwargs = call.args, dict(call.kwargs)
     if not layer.is_custom_class:
-        first, *others = next(names for pattern, names in _PARAMETERS.items() if re.fullmatch(pattern, layer.kind))
+        first, *others = look_up(_PARAMETERS, layer.kind)
         kwargs = dict(zip(others, args[1:], strict=False)) | kwargs
         args = args[:1] or [kwargs.pop(first if first in kwargs else next(iter(kwargs)))]
         if re.fullmatch(_RECURRENT, layer.kind) and isinstance(args[0], list):  # Keras 2 appends the states
@@ -233,13 +234,18 @@ def _normalize(layer: Definition, call: Call, training: bool | None) -> Call:
             if key == "training" or any(leaf is not None and leaf is not False for leaf in leaves(value))
         }
     pinned = kwargs.pop("training", None)
-    if layer.version >= (3, 0):
-        pinned = None  # Keras 3 stores the flag, but lets the model's own flag replace it
-    elif pinned is None:
+    if pinned is None or _is_default_flag(layer, pinned):
         pinned = training
     if pinned is not None and (layer.members or layer.is_custom_class or _HEEDS_TRAINING.fullmatch(layer.kind)):
         kwargs["training"] = pinned
     return Call(args, kwargs)
+
+
+def _is_default_flag(layer: Definition, training: object) -> bool:
+    """Earlier versions of Keras 3 store the default of `training` as if it had been passed."""
+    if not (3, 0) <= layer.version < (3, 16) or layer.members or layer.kind == "BatchNormalization":
+        return False
+    return layer.is_custom_class or training is bool(re.fullmatch(f"RandomCrop|Pipeline|{AUGMENTATIONS}", layer.kind))
 
 
 def _call_numbers(model: Definition) -> dict[str, dict[int, int]]:
@@ -252,7 +258,10 @@ def _call_numbers(model: Definition) -> dict[str, dict[int, int]]:
     references = [reference for member in model.members for call in member.calls for reference in call.references()]
     for reference in (*references, *leaves(model.outputs)):
         if reference.layer not in used:
-            raise _malformed(f"it uses a layer {reference.layer} that it does not define")
+            raise SourceError(
+                f"The model's config uses a layer {printable(reference.layer)} that it does not define there. Keras 2 "
+                "writes such a config where nested models share a layer. Save the model as .keras or as a SavedModel."
+            )
         used[reference.layer].add(reference.call)
     numbers = {}
     for member in model.members:

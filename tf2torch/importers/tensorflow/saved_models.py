@@ -1,10 +1,7 @@
 """TF2 SavedModels, read from their protos: `tf.saved_model.load` takes far longer than the run."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
@@ -17,8 +14,9 @@ from tf2torch.importers.tensorflow.graph_def import read_meta_graph
 from tf2torch.importers.tensorflow.graph_files import open_meta_graph
 from tf2torch.importers.tensorflow.linking import STATE_NOTE, layer_settings, original_of
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
+from tf2torch.readers.keras.config import as_dict
+from tf2torch.readers.keras_metadata import layer_records, parse_record
 from tf2torch.readers.protos import dtype_of, partial_shape
-from tf2torch.readers.wire import map_file
 
 Route = tuple[str | int, ...]
 
@@ -41,7 +39,7 @@ class _Export:
         self._objects = meta_graph.object_graph_def.nodes
         self._functions = meta_graph.object_graph_def.concrete_functions
         self._tensors = self._tensors_by_object()
-        self._configs = self._keras_configs(checkpoint.local / "keras_metadata.pb")
+        self._configs = self._keras_configs()
 
     def model(self, signature: str | None, outputs: list[str]) -> Model:
         program = Program(functions=self._stored.functions, version=self._stored.version)
@@ -163,22 +161,14 @@ class _Export:
                     pending.append(child)
         return {number: original_of(self._checkpoint, node.tensor) for number, node in nodes.items() if node.tensor}
 
-    def _keras_configs(self, metadata: Path) -> dict[int, dict[str, Any]]:
-        """They only add detail, so one that cannot be read is done without."""
-        texts: dict[int | None, Any] = {n: stored.user_object.metadata for n, stored in enumerate(self._objects)}
-        with suppress(SourceError, ValueError):
-            for entry in map_file(metadata).every(1) if metadata.is_file() else ():
-                if (route := entry.only(3)) and (text := entry.only(5)):
-                    number: int | None = 0
-                    for name in route.copy().decode().split(".")[1:]:
-                        number = self._children(number).get(name)
-                    texts[number] = text.copy()
-        configs = {}
-        for number, described in texts.items():
-            with suppress(ValueError, LookupError, TypeError):
-                if described and number is not None:
-                    configs[number] = dict(json.loads(described)["config"])
-        return configs
+    def _keras_configs(self) -> dict[int | None, dict[str, Any]]:
+        records: dict[int | None, Any] = {n: parse_record(o.user_object.metadata) for n, o in enumerate(self._objects)}
+        for route, record in layer_records(self._checkpoint.local).items():
+            number: int | None = 0
+            for name in route:
+                number = self._children(number).get(name)
+            records[number] = record
+        return {number: as_dict(record.get("config")) for number, record in records.items()}
 
 
 def output_name(route: Route) -> str:

@@ -61,9 +61,16 @@ def _open(path: Path, model: Any) -> Checkpoint:
         notes = ["This TF.js model holds no weights."]
     if converted := sum(isinstance(tensor.storage, ConvertedStorage) for tensor in tensors):
         notes.append(f"Dequantised {count(converted, 'tensor')}. The rounding of quantisation remains.")
-    return Checkpoint(
-        path, SourceKind.TFJS_GRAPH if is_graph else SourceKind.TFJS_LAYERS, tensors, files=files, notes=notes
-    )
+    kind = SourceKind.TFJS_GRAPH if is_graph else SourceKind.TFJS_LAYERS
+    return Checkpoint(path, kind, tensors, files=files, notes=notes, architecture=_keras_config(topology))
+
+
+def _keras_config(topology: dict[str, Any]) -> dict[str, Any] | None:
+    """TF.js stores the config itself, and the converter stores it as an `.h5` file does."""
+    config = topology.get("model_config", topology)
+    if not isinstance(config, dict) or "class_name" not in config:
+        return None
+    return {"keras_version": topology.get("keras_version", ""), **config}
 
 
 def _shard_file(path: Path, name: str) -> Path:
