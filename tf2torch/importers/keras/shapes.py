@@ -311,6 +311,7 @@ def _encoding(layer: Layer, shapes: list[PartialShape]) -> list[PartialShape]:
             shape = (*(shape[:-1] if len(shape) > 1 else shape), settings["output_sequence_length"])
     if settings["output_mode"] == "int":
         return [shape]
+    depth: Size
     if settings.get("bin_boundaries") is not None:
         depth = len(settings["bin_boundaries"]) + 1
     elif settings.get("pad_to_max_tokens"):

@@ -35,7 +35,8 @@ def decode(value: Any, keep_arrays: bool = False) -> Any:
         return [decode(item, keep_arrays) for item in value]
     if not isinstance(value, dict):
         return value
-    marker, content = value.get("class_name"), value.get("items", value.get("config"))
+    marker = value.get("class_name")
+    content: Any = value.get("items", value.get("config"))
     if marker in ("__tuple__", "TensorShape", "__bytes__"):
         return decode(content["value"] if isinstance(content, dict) else content, keep_arrays)
     if marker == "__ellipsis__":
