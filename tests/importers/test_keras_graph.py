@@ -13,8 +13,10 @@ import pytest
 
 from tests import zoo
 from tests.importers.stock_layers import stock_model
-from tf2torch import SourceError
+from tf2torch import SourceError, Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import Layer, Operand
+from tf2torch.importers import dispatch
 from tf2torch.importers.keras import layer_graph
 from tf2torch.importers.keras.defaults import REQUIRED, defaults_of
 from tf2torch.readers import open_source
@@ -280,6 +282,14 @@ def test_keras1_is_translated_without_importing_a_framework(keras1_file):
         "assert layer_graph(open_source(sys.argv[1])); assert not {'tensorflow', 'keras', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, keras1_file], check=True)
+
+
+def test_input_shapes_replace_the_declared_ones(keras1_file):
+    checkpoint = open_source(keras1_file)
+    graph = dispatch.layer_graph(checkpoint, RecordingOptions(input_shape=(5, 4, 3, 2)))
+    assert graph.nodes["conv"].types[0].shape == (5, 2, 2, 2)
+    with pytest.raises(Tf2TorchError, match="image"):
+        dispatch.layer_graph(checkpoint, RecordingOptions(input_shape=(5, 9, 3, 2)))
 
 
 def test_a_config_that_does_not_fit_is_reported(keras1_file):

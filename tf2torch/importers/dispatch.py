@@ -120,7 +120,15 @@ def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | N
     if (graph := keras.layer_graph(checkpoint)) is None:
         return None
     _refuse_unused("a Keras file", {"--output-tensor": options.outputs, "--signature": options.signature})
-    return None if options.input_shape else graph
+    if not options.input_shape:
+        return graph
+
+    from tf2torch.frontends.tensorflow.inputs import fit_shapes, read_shapes
+    from tf2torch.importers.tensorflow.program import Input
+
+    declared = [Input(name, *graph.type_of(tensor)) for name, tensor in graph.inputs.items()]
+    fitted = fit_shapes(read_shapes(options.input_shape), declared)
+    return keras.layer_graph(checkpoint, {described.name: described.shape for described in fitted})
 
 
 def _refuse_unused(source: str, values_by_flag: dict[str, object]) -> None:

@@ -55,23 +55,26 @@ from tf2torch.graph import Graph
 from tf2torch.importers.keras.definitions import CustomLayer, define_model
 from tf2torch.importers.keras.keras1 import mark_theano_padding
 from tf2torch.importers.keras.weights import link_weights
-from tf2torch.importers.keras.wiring import build_graph
+from tf2torch.importers.keras.wiring import InputShapes, build_graph
 from tf2torch.readers.keras_metadata import model_record
 
 __all__ = ["CustomLayer", "layer_graph"]
 
 
-def layer_graph(checkpoint: Checkpoint) -> Graph | None:
-    """None if the source has no config that lists its layers, as with a subclassed model."""
+def layer_graph(checkpoint: Checkpoint, input_shapes: InputShapes | None = None) -> Graph | None:
+    """None if the source has no config that lists its layers, as with a subclassed model.
+
+    `input_shapes` replace the declared ones, by the inputs' names.
+    """
     if checkpoint.source_kind is not SourceKind.SAVED_MODEL:
-        return _from_config(checkpoint.architecture or {}, checkpoint)
+        return _from_config(checkpoint.architecture or {}, checkpoint, input_shapes or {})
     try:
-        return _from_config(model_record(checkpoint.local), checkpoint)
+        return _from_config(model_record(checkpoint.local), checkpoint, input_shapes or {})
     except SourceError:
         return None  # its ops still describe the model
 
 
-def _from_config(config: dict[str, Any], checkpoint: Checkpoint) -> Graph | None:
+def _from_config(config: dict[str, Any], checkpoint: Checkpoint, input_shapes: InputShapes) -> Graph | None:
     try:
         if not (model := define_model(config)):
             return None
@@ -79,7 +82,7 @@ def _from_config(config: dict[str, Any], checkpoint: Checkpoint) -> Graph | None
         if config.get("backend") == "theano" or any("w" in tensor.layout for tensor in checkpoint.tensors.values()):
             for layer in model.walk():
                 mark_theano_padding(layer.settings)
-        graph = build_graph(model)
+        graph = build_graph(model, input_shapes)
     except (
         ArithmeticError,
         AttributeError,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable
-from tf2torch.graph import Graph, Layer, Node, Operand, TensorType, index_of
+from tf2torch.graph import Graph, Layer, Node, Operand, PartialShape, TensorType, index_of
 from tf2torch.graph.core import post_order
 from tf2torch.importers.keras import ops
 from tf2torch.importers.keras.defaults import AUGMENTATIONS, look_up
@@ -43,8 +43,11 @@ class _Wire:
     tensor: str
 
 
-def build_graph(model: Definition) -> Graph:
-    return _Builder({}).build(model)
+InputShapes = Mapping[str, PartialShape | None]
+
+
+def build_graph(model: Definition, input_shapes: InputShapes) -> Graph:
+    return _Builder({}).build(model, input_shapes)
 
 
 class _Builder:
@@ -53,12 +56,14 @@ class _Builder:
         self._origins = origins
         self._op_types = OpTypes(self._graph)
 
-    def build(self, model: Definition, given: TensorType | None = None) -> Graph:
+    def build(self, model: Definition, input_shapes: InputShapes, given: TensorType | None = None) -> Graph:
         def add_input(name: str, declared: TensorType) -> _Wire:
             dtype, shape = given if given and given.shape is not None else declared
             if not name or name in self._graph.inputs:
                 name = f"input_{len(self._graph.inputs)}"
-            return _Wire(self._graph.add_input(name, DTYPES.get(dtype) or DTYPES["float32"], shape))
+            return _Wire(
+                self._graph.add_input(name, DTYPES.get(dtype) or DTYPES["float32"], input_shapes.get(name, shape))
+            )
 
         if model.kind == "Sequential":
             first = next(inner for inner in model.walk() if not inner.members)
@@ -183,7 +188,7 @@ class _Builder:
 
         attrs = map_leaves(wrapped, layer.settings)
         if layer.members:
-            attrs["graph"] = _Builder(self._origins).build(layer, given)
+            attrs["graph"] = _Builder(self._origins).build(layer, {}, given)
         is_custom = any(inner.is_custom_class or inner.has_custom_activation for inner in layer.walk())
         kind, origin = "Functional" if layer.members else layer.kind, self._origin(layer, name)
         make = CustomLayer if layer.is_custom_class else Layer
