@@ -282,10 +282,32 @@ def test_after_a_kill_at_any_step_one_whole_model_opens(plain, rng, monkeypatch,
     assert_same_tensors(dict(tf2torch.read("resumed")), later)
 
 
+@pytest.mark.parametrize("written", ["model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors"])
+def test_restoring_moves_nothing_if_the_user_has_written_there_since(cli, plain, monkeypatch, written):
+    assert plain("-o o --max-shard-size 100").status == 0
+    rename = Path.rename
+
+    def copy_first(source, destination):
+        if source.parent.name == "new" and "00002" in source.name:
+            shutil.copytree("o", "killed")
+        return rename(source, destination)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copy_first)
+        assert plain("-o o --max-shard-size 100 --force").status == 0
+    Path("killed", written).write_text("mine")
+    before = {file: file.read_bytes() for file in Path("killed").rglob("*") if file.is_file()}
+    assert f"{written} has been written there since" in cli("tree", "killed").err
+    assert plain("-o killed --max-shard-size 100 --force").status == 2
+    assert {file: file.read_bytes() for file in Path("killed").rglob("*") if file.is_file()} == before
+
+
 def test_a_damaged_journal_moves_nothing(cli, plain):
     assert plain("-o o").status == 0
     Path("o/.model.partial").mkdir()
-    Path("o/.model.partial/journal.json").write_text(json.dumps({"version": 1, "old": [], "new": ["../m.yaml", "a"]}))
+    Path("o/.model.partial/journal.json").write_text(
+        json.dumps({"version": 1, "old": [], "new": {"../m.yaml": 0, "a": 0}})
+    )
     assert "cannot be undone" in cli("tree", "o").err
     assert "cannot be undone" in plain("-o o --force").err
     assert Path("m.yaml").exists()

@@ -246,6 +246,8 @@ class RuleWalker:
         what = f"does not fit `layer: {rule.layer}`" if rule.layer else "cannot be mapped by this rule"
         fitting = [f"`layer: {name}`" for name in fitting_recipes(match.node) if name != rule.layer]
         fix = f"Write {' or '.join(fitting[:2])}." if fitting else "Correct the path, or map its tensors one by one."
+        if match.node.tensor and not match.node.tensor.dtype.itemsize:
+            fix = "List it under `ignore`, or save it again as an array of a plain type, such as float32."
         problem = Problem(rule.where, (f"{path} {what}: {reason}.", fix), "wrong kind of layer", path)
         held = [node.tensor for node in (match.node, *match.node.children.values()) if node.tensor]
         keys = self._keys(rule, scope, match) if rule.sources[0].is_literal else []

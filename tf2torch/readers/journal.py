@@ -11,7 +11,7 @@ from io import FileIO
 from pathlib import Path
 
 from tf2torch.common.errors import SourceError
-from tf2torch.common.text import printable
+from tf2torch.common.text import printable, some
 
 VERSION = 1
 INSIDE, JOURNAL, LOCK, NEW, OLD = ".model.partial", "journal.json", "lock", "new", "old"
@@ -22,6 +22,12 @@ def staging_places(folder: Path) -> tuple[Path, Path]:
     """Where a folder may be made: inside itself, or beside it."""
     short = os.fsencode(folder.name)[:240].decode(errors="ignore")
     return folder / INSIDE, folder.parent / f".{short}.partial"
+
+
+def stamp(file: Path) -> list[int]:
+    """Tells a file that a run moved into place from a later one of the same name."""
+    status = file.lstat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def take(lock: FileIO) -> bool:
@@ -75,10 +81,16 @@ def restore_locked(folder: Path, staging: Path) -> None:
     if not (staging / JOURNAL).is_file():
         return
     old, new = _read(folder, staging)
+    # Nothing is moved if the user has written here since: a file that is taken back would later be deleted.
+    placed = [name for name in new if not os.path.lexists(staging / NEW / name) and os.path.lexists(folder / name)]
+    foreign = [name for name in placed if stamp(folder / name) != new[name]]
+    foreign += [n for n in old if n not in placed and all(os.path.lexists(at / n) for at in (folder, staging / OLD))]
     if not any(os.path.lexists(staging / NEW / name) for name in new):  # the new model is whole
         (staging / JOURNAL).unlink()
         return
-    undo(folder, staging, old, new)
+    if foreign:
+        raise _stuck(folder, staging, f"{printable(some(foreign))} has been written there since")
+    undo(folder, staging, old, list(new))
     note = (
         f"Restored {folder} as it was: a run was killed while it replaced the model there. "
         "To finish that run, repeat it with --resume."
@@ -100,7 +112,7 @@ def undo(folder: Path, staging: Path, old: list[str], new: list[str]) -> None:
     (staging / JOURNAL).unlink(missing_ok=True)
 
 
-def _read(folder: Path, staging: Path) -> tuple[list[str], list[str]]:
+def _read(folder: Path, staging: Path) -> tuple[list[str], dict[str, object]]:
     from tf2torch.readers.manifests import read_json
 
     def is_inside(name: object) -> bool:
@@ -111,8 +123,8 @@ def _read(folder: Path, staging: Path) -> tuple[list[str], list[str]]:
 
     with suppress(SourceError):
         match read_json(staging / JOURNAL):
-            case {"version": version, "old": list(old), "new": list(new)} if version == VERSION:
-                if all(map(is_inside, old + new)):
+            case {"version": version, "old": list(old), "new": dict(new)} if version == VERSION:
+                if all(map(is_inside, [*old, *new])):
                     return old, new
     raise _stuck(folder, staging, f"{JOURNAL} is damaged, is too new or leads out of the folder")
 
@@ -120,5 +132,5 @@ def _read(folder: Path, staging: Path) -> tuple[list[str], list[str]]:
 def _stuck(folder: Path, staging: Path, cause: str) -> SourceError:
     return SourceError(
         f"A run was killed while it replaced the model in {folder}, and that cannot be undone: {cause}. "
-        f"Fix that, or move the files in {staging / OLD} back and delete {staging}."
+        f"The earlier files are in {staging / OLD}. Move back those that you want, and delete {staging}."
     )

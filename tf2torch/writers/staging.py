@@ -91,7 +91,8 @@ class Staging:
         backup, draft = self.root / OLD, self.root / "journal.new"
         shutil.rmtree(backup, ignore_errors=True)
         modes = {name: atomic.mode_of(self.final / name) for name in old}
-        draft.write_text(json.dumps({"version": journal.VERSION, "old": old, "new": new}) + "\n")
+        stamps = {name: journal.stamp(self.new / name) for name in new}
+        draft.write_text(json.dumps({"version": journal.VERSION, "old": old, "new": stamps}) + "\n")
         if old:
             for file in [*(self.new / name for name in new), draft]:
                 atomic.sync(file)

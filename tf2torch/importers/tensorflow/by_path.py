@@ -26,8 +26,8 @@ def fill_by_path(model: Any, checkpoint: Checkpoint, config: dict[str, Any]) -> 
         if unplaced := unplaced + [tensor.path for tensor in weights if tensor not in used]:
             raise Tf2TorchError(
                 f"Today's Keras cannot load the weights in {checkpoint.location}, and their names do not pair them "
-                f"with the model's variables: {some(unplaced)}. Load it with the version that wrote it, and save it "
-                "as .h5 or as a SavedModel."
+                f"with the model's variables: {some(unplaced)}. Check that the architecture is that of these "
+                "weights. If it is, load them with the version that wrote them, and save an .h5 or a SavedModel."
             )
         for _, variable, tensor in pairs:
             assert tensor is not None

@@ -70,7 +70,7 @@ def newest_of_each_run(folder: Path, saves: Mapping[str, Found]) -> list[Found]:
                     f" (the `checkpoint` file names {latest}, but by a path in another folder, {record.latest}; "
                     f"name {saves[latest].label} to open that save)"
                 )
-        elif record.latest is not None and len(runs) == 1:
+        elif record.latest not in (None, ".") and len(runs) == 1:  # a dot stands for the prefix `folder/`
             remark += f" (the `checkpoint` file names {record.latest}, which is not in this folder)"
         found.append(saves[chosen].because(remark))
     return found

@@ -70,7 +70,7 @@ def open_architecture(path: Path) -> Checkpoint:
                 fitting[file] = architecture.lists_same_layers(config, stored)
     if not fitting:
         heading = f"{path} is an architecture without weights, and no .h5 file beside it holds them."
-        advice = f"Name the weights as the source, and pass --tf-model {path}."
+        advice = f"Put the weights that were saved with it beside it, or name them and pass --tf-model {path}."
         raise SourceError("\n".join([heading, *faults, advice]))
     best = [file for file, same_layers in fitting.items() if same_layers] or list(fitting)
     if len(best) > 1:
