@@ -1,4 +1,4 @@
-"""A recorded run: the op graph, and every value on its data path.
+"""A recorded run: the op graph, every value on its data path, and the probes that followed.
 
 On disk it is an uncompressed zip of `trace.json` and one `.npy` for each value. It holds no pickle.
 Version 1 held only the data path, with no graph behind it.
@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import json
 import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -41,6 +44,37 @@ class Weight:
     settings: dict[str, Any] = field(default_factory=dict)  # of its Keras layer: momentum, epsilon
 
 
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of the model. Values go by the model's own names, and are read when asked for."""
+
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """One input, or consecutive calls of a model that keeps state. Each probe starts from a fresh model."""
+
+    description: str  # such as "a padded batch"
+    calls: list[Call]
+    only_warns: bool = False  # a sound port may differ here
+
+
+@dataclass
+class Choice:
+    """An op whose result depends on which side of a limit its data falls."""
+
+    op: str
+    description: str  # such as "the limit 6"
+    taken: list[str]  # the sides that some probe took, such as "below 6"
+    missed: list[str]
+
+    @property
+    def is_covered(self) -> bool:
+        return not self.missed
+
+
 def fingerprint(tensor: Tensor) -> str:
     """Tells whether a trace was recorded with this tensor's values."""
     crc = 0
@@ -55,6 +89,8 @@ class TraceWriter:
     def __init__(self, path: Path) -> None:
         self._archive = zipfile.ZipFile(path, "w")
         self._values: dict[str, dict[str, Any]] = {}
+        self._probes: list[dict[str, Any]] = []
+        self._files = count()
 
     def __enter__(self) -> TraceWriter:
         return self
@@ -66,19 +102,30 @@ class TraceWriter:
         return name in self._values
 
     def add(self, name: str, values: Array) -> None:
+        self._values[name] = self._store(values)
+
+    def add_probe(self, description: str, calls: Sequence[Mapping[str, Array]], only_warns: bool = False) -> None:
+        """Each call gives values by tensor: the inputs and outputs, and perhaps all between.
+
+        The first probe starts with the run that was given to `add`, so it lists only the calls after that.
+        """
+        stored = [{name: self._store(values) for name, values in call.items()} for call in calls]
+        self._probes.append({"description": description, "only_warns": only_warns, "calls": stored})
+
+    def _store(self, values: Array) -> dict[str, Any]:
         """Takes numbers and booleans. `computed_in` keeps the precision of types that .npy lacks."""
         computed_in = values.dtype.name
         values = np.asarray(values, np.float32 if values.dtype.kind == "V" else values.dtype.newbyteorder("<"), "C")
-        member = f"values/{len(self._values)}.npy"
+        member = f"values/{next(self._files)}.npy"
         with self._archive.open(member, "w", force_zip64=True) as file:
             np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
             file.write(values.reshape(-1).view("u1").data)
-        described = {"shape": values.shape, "dtype": values.dtype.name, "computed_in": computed_in}
-        self._values[name] = {"file": member, **described}
+        return {"file": member, "shape": values.shape, "dtype": values.dtype.name, "computed_in": computed_in}
 
-    def finish(self, source: str, graph: Graph, weights: dict[str, Weight]) -> None:
+    def finish(self, source: str, graph: Graph, weights: dict[str, Weight], coverage: Sequence[Choice] = ()) -> None:
         described: dict[str, Any] = {"graph": serialization.to_json(graph, self._constant), "notes": graph.notes}
         described |= {"weights": {path: asdict(weight) for path, weight in weights.items()}, "values": self._values}
+        described |= {"probes": self._probes, "coverage": list(map(asdict, coverage))}
         self._archive.writestr(_INDEX, json.dumps({"version": VERSION, "source": source, **described}))
 
     def _constant(self, tensor: Tensor) -> list[Any] | str:
@@ -93,10 +140,14 @@ class TraceWriter:
 
 
 class Trace:
-    """`graph` is the op graph, and `ops` its data path, each op after its inputs."""
+    """`graph` is the op graph, and `ops` its data path, each op after its inputs.
+
+    `read` gives the values of the first call of the first probe. `coverage` lists the graph's choices.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.record_again: Callable[[Mapping[str, Array]], Trace] | None = None  # set while the source can be run
         self._checked: set[str] = set()
         if not path.is_file():
             raise SourceError(f"The trace {path} does not exist. Make one with `tf2torch record`.")
@@ -108,9 +159,7 @@ class Trace:
                 document = parse_json(archive.read(_INDEX), path)
             if document["version"] not in (1, VERSION):
                 raise _NewerVersion(f"{path} is a trace of version {document['version']}. Upgrade tf2torch to read it.")
-            self._values = document["values"]
-            self.shapes: dict[str, boxes.Shape] = {n: tuple(map(int, v["shape"])) for n, v in self._values.items()}
-            self.dtypes = {name: DTYPES[value["computed_in"]] for name, value in self._values.items()}
+            self._hold(document["values"])
             self.source = str(document["source"])
             self.weights = {
                 path: Weight(str(weight["fingerprint"]), str(weight["name"]), dict(weight["settings"]))
@@ -124,12 +173,52 @@ class Trace:
             self.graph.notes = list(map(str, document["notes"]))
             if not self.weights.keys() >= {path for op in self.ops for path in op.weights}:
                 raise ValueError
-            if not self.shapes.keys() >= {*self.graph.inputs.values(), *self.graph.outputs.values()}:
-                raise ValueError
+            self._runs: dict[Call, Trace] = {}
+            self.probes = self._read_probes(document.get("probes") or [{"description": "the input", "calls": []}])
+            self.coverage = [
+                Choice(str(c["op"]), str(c["description"]), list(map(str, c["taken"])), list(map(str, c["missed"])))
+                for c in document.get("coverage", ())
+            ]
         except _NewerVersion:
             raise
         except (SourceError, *ZIP_FAULTS, LookupError, TypeError, AttributeError, OverflowError):
             raise SourceError(explain_impostor(path) or self._damaged()) from None
+
+    def _hold(self, values: dict[str, Any]) -> None:
+        self._values = values
+        self.shapes: dict[str, boxes.Shape] = {name: tuple(map(int, v["shape"])) for name, v in values.items()}
+        self.dtypes = {name: DTYPES[value["computed_in"]] for name, value in values.items()}
+
+    def _read_probes(self, stored: list[Any]) -> list[Probe]:
+        probes: list[Probe] = []
+        for probe in stored:
+            calls = [self._call(values) for values in (probe["calls"] if probes else [self._values, *probe["calls"]])]
+            if not calls:
+                raise ValueError
+            probes.append(Probe(str(probe["description"]), calls, bool(probe.get("only_warns"))))
+        return probes
+
+    def _call(self, values: dict[str, Any]) -> Call:
+        run = copy(self)
+        run._hold(values)
+        if not run.shapes.keys() >= {*self.graph.inputs.values(), *self.graph.outputs.values()}:
+            raise ValueError
+        call = Call(_Values(run, self.graph.inputs), _Values(run, self.graph.outputs))
+        self._runs[call] = run
+        return call
+
+    def in_full(self, probe: Probe, call: int = 0) -> Trace | None:
+        """A trace whose `read` gives every value of this call, and whose only probe is this one.
+
+        Those of a small model are stored. A large one is run again, so there is none where only its trace is at hand.
+        """
+        run = self._runs[probe.calls[call]]
+        if run.shapes.keys() >= self.shapes.keys() & {tensor for op in self.ops for tensor in op.outputs}:
+            run.probes, run.coverage = [probe], self.coverage
+            return run
+        if self.record_again is None or call:
+            return None
+        return self.record_again(probe.calls[0].inputs)
 
     def read(self, name: str) -> Array:
         """A value, checksummed the first time."""
@@ -140,10 +229,10 @@ class Trace:
         shape, size = self.shapes[name], member.compress_size
         if not dtype.itemsize or min(shape, default=0) < 0 or prod(shape) * dtype.itemsize > size:
             raise SourceError(self._damaged())
-        checksum = None if name in self._checked else (crc32, member.CRC)
+        checksum = None if member.filename in self._checked else (crc32, member.CRC)
         stored = RawStorage(self.path, data_offset(self.path, member), (size,), DTYPES["uint8"], checksum)
         data = Tensor(name, (size,), DTYPES["uint8"], stored).read()
-        self._checked.add(name)
+        self._checked.add(member.filename)
         return data[size - prod(shape) * dtype.itemsize :].view(dtype.numpy).reshape(shape)
 
     def _constant(self, path: str, shape: boxes.Shape, dtype: DType, stored: Any) -> Tensor:
@@ -159,6 +248,20 @@ class Trace:
 
     def _damaged(self) -> str:
         return f"{self.path} is not a trace, or it is cut off or corrupt. Make one with `tf2torch record`."
+
+
+class _Values(Mapping[str, Array]):
+    def __init__(self, run: Trace, tensors: Mapping[str, str]) -> None:
+        self._run, self._tensors = run, tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return self._run.read(self._tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 class _NewerVersion(SourceError):
