@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,8 +29,26 @@ class Input(NamedTuple):
     shape: PartialShape | None  # None if even the rank is unknown
 
 
+class Computed(NamedTuple):
+    """What one call gave, by tensor. Floors are relative L2 errors, and only a quantised model has any."""
+
+    values: dict[str, Array]
+    floors: dict[str, float]  # what quantisation does to a value since the last op with weights
+    output_floors: dict[str, float]  # what it does to an output, through the whole model
+
+
+class Runner(Protocol):
+    """Runs a program in place of a TensorFlow session."""
+
+    is_stateful: bool
+
+    def run(self, calls: Sequence[Mapping[str, Array]], tensors: Sequence[str]) -> Iterator[Computed]:
+        """Consecutive calls, from the initial state, each fed by tensor. Raises RunFailure if one is rejected."""
+
+
 @dataclass
 class Program(Graph):
+    runner: Runner | None = None  # if it has one, its nodes have their types and are not for a session
     layer_settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the path of a weight
     node_notes: dict[str, str] = field(default_factory=dict)  # these matter only if their node is needed
     trusted: bool = False  # it came from the user's own code, not from a file
