@@ -49,7 +49,7 @@ class Assembler:
         """`chosen` has the number of a link's candidate, under one of its torch layers."""
         assembly, additions = Assembly(), dict[SourceLayer, FlatRule]()
         for link in links_of(pairs):
-            conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.destinations)
+            conversions, number = self.conversions(link), max(chosen.get(layer, 0) for layer in link.target_layers)
             candidate = conversions[number if number < len(conversions) else 0] if conversions else Candidate([])
             assembly.rules[link] = candidate.rules
             if not conversions:
@@ -60,7 +60,7 @@ class Assembler:
                 additions.setdefault(norm, {})["ops"] = ops
         compounds: dict[str, list[Link]] = {}
         for link, rules in assembly.rules.items():
-            source_layer = link.origins[0]
+            source_layer = link.source_layers[0]
             if source_layer in additions and rules:
                 assembly.rules[link] = [rules[0] | additions[source_layer], *rules[1:]]
             if source_layer.compound:
@@ -83,7 +83,7 @@ class Assembler:
         return rule
 
     def _compound(self, scope: str, links: Sequence[Link], rules: Sequence[list[FlatRule]]) -> FlatRule | None:
-        origins = [source_layer for link in links for source_layer in link.origins]
+        source_layers = [source_layer for link in links for source_layer in link.source_layers]
         pairs = [pair for link in links for pair in link.pairs]
         modules = {source.role: target.target_layer.owner for target, source in pairs}
         targets = [target.target_layer for target, _ in pairs]
@@ -95,7 +95,7 @@ class Assembler:
             rule = {"from": scope, "to": modules.get("query") or ".", "layer": "attention"}
         elif not all(rules) or any(target.layer.cuts for target, _ in pairs):
             return None
-        elif origins[0].family == "recurrent":
+        elif source_layers[0].family == "recurrent":
             if any(target.role != source.role for target, source in pairs) or len(set(modules.values())) > 1:
                 return None
             if len({target.layer.stage for target, _ in pairs}) > 1:
@@ -111,9 +111,11 @@ class Assembler:
             is_plain = all(not {"ops", "rename", "omit", "constant"} & each.keys() for held in rules for each in held)
             if not is_plain or any(target.layer.has_bias != source.layer.has_bias for target, source in pairs):
                 return None
-            fitting = (rule for rule in self._with_submodules(scope, modules) if self._fits(rule, origins, targets))
+            fitting = (
+                rule for rule in self._with_submodules(scope, modules) if self._fits(rule, source_layers, targets)
+            )
             return next(fitting, None)
-        return rule if self._fits(rule, origins, targets) else None
+        return rule if self._fits(rule, source_layers, targets) else None
 
     def _with_submodules(self, scope: str, modules: dict[str, str]) -> Iterator[FlatRule]:
         """A rule for each recipe that has sublayers in these roles. `modules` names the torch module of each role."""
@@ -136,12 +138,12 @@ class Assembler:
         except (Misfit, ShapeError):
             return {}
 
-    def _takes_just(self, rule: FlatRule, origins: Sequence[SourceLayer]) -> bool:
+    def _takes_just(self, rule: FlatRule, source_layers: Sequence[SourceLayer]) -> bool:
         taken = {t for value in self._read(rule).values() if isinstance(value, Expr) for t in value.sources()}
-        return taken == {tensor for source_layer in origins for tensor in source_layer.tensors.values()}
+        return taken == {tensor for source_layer in source_layers for tensor in source_layer.tensors.values()}
 
-    def _fits(self, rule: FlatRule, origins: Sequence[SourceLayer], destinations: Sequence[TargetLayer]) -> bool:
-        wanted = {layer.keys[name]: shape for layer in destinations for name, shape in layer.shapes.items()}
+    def _fits(self, rule: FlatRule, source_layers: Sequence[SourceLayer], target_layers: Sequence[TargetLayer]) -> bool:
+        wanted = {layer.keys[name]: shape for layer in target_layers for name, shape in layer.shapes.items()}
         written, renames = {}, rule.get("rename", {})
         for name, value in self._read(rule).items():
             module, _, rest = name.partition(".")
@@ -150,4 +152,4 @@ class Assembler:
                 written[key] = (value if isinstance(value, Expr) else value.value).shape
             else:
                 rule["omit"] = [*listed(rule.get("omit", [])), name]
-        return written == wanted and self._takes_just(rule, origins)
+        return written == wanted and self._takes_just(rule, source_layers)

@@ -34,7 +34,7 @@ class TrialConversion:
 
     def __init__(self, link: Link, choice: RecipeChoice, context: LayoutContext) -> None:
         self.choice, self._link = choice, link
-        self._source_layers, self._target_layers = link.origins, link.destinations
+        self._source_layers, self._target_layers = link.source_layers, link.target_layers
         self._keys = [_keys(layer) for layer in self._target_layers]
         self._loose = [
             source_layer.loose if choice.recipe else _all_loose(source_layer) for source_layer in self._source_layers
@@ -176,7 +176,7 @@ def _all_loose(source_layer: SourceLayer) -> dict[str, str]:
 @dataclass
 class Candidate:
     rules: list[FlatRule]
-    doubt: str = ""  # what sets it apart from the first candidate
+    difference: str = ""  # what sets it apart from the first candidate
     is_unlikely: bool = False  # taken only if recorded values prove it
     folds: dict[SourceLayer, str] = field(default_factory=dict)  # batch norms that must take in a bias, and its path
     reorders: dict[SourceLayer, Ops] = field(default_factory=dict)  # norms on the same flattened axis
@@ -184,10 +184,10 @@ class Candidate:
 
 def candidates_of(link: Link, context: LayoutContext) -> list[Candidate]:
     """The conversions that fit, the likeliest first. Raises Misfit, with the reason, if there is none."""
-    if not link.is_whole or min(len(link.origins), len(link.destinations)) > 1:
+    if not link.is_whole or min(len(link.source_layers), len(link.target_layers)) > 1:
         raise Misfit("the two models fuse these layers differently")
     reasons: list[tuple[int, str]] = []
-    for choice in _choices(link.origins[0], link.destinations[0]):
+    for choice in _choices(link.source_layers[0], link.target_layers[0]):
         try:
             trial = TrialConversion(link, choice, context)
         except ShapeError as error:  # the right recipe, and it has advice
@@ -239,10 +239,10 @@ def _placement(target_layer: TargetLayer) -> Options:
 
 
 def _variants(trial: TrialConversion, link: Link, context: LayoutContext) -> Iterator[Candidate]:
-    def candidate(doubt: str = "", is_unlikely: bool = False, **changes: Any) -> Candidate:
-        return Candidate(trial.rules(**changes), doubt, is_unlikely, trial.folds)
+    def candidate(difference: str = "", is_unlikely: bool = False, **changes: Any) -> Candidate:
+        return Candidate(trial.rules(**changes), difference, is_unlikely, trial.folds)
 
-    source_layer, target_layer, recipe = link.origins[0], link.destinations[0], trial.choice.recipe
+    source_layer, target_layer, recipe = link.source_layers[0], link.target_layers[0], trial.choice.recipe
     is_transposed = traits_of(target_layer.module).keeps_layout
     first = len(trial.layouts) - 1 if is_transposed and recipe else 0
     yield candidate(layout=first)
@@ -285,7 +285,7 @@ def _channels_first(channels: int) -> Ops:
 
 def _fused_orders(link: Link, context: LayoutContext, shape: Shape) -> Iterator[Ops]:
     """Fused projections lie one after the other, in any order, or else head by head."""
-    source_layer, parts = link.origins[0], len(link.pairs)
+    source_layer, parts = link.source_layers[0], len(link.pairs)
     if not context.is_recorded or len({target.rows for target, _ in link.pairs}) > 1:
         return
     orders: list[Ops] = [[]]  # the search among siblings orders the parts of a layer that was cut
@@ -296,7 +296,7 @@ def _fused_orders(link: Link, context: LayoutContext, shape: Shape) -> Iterator[
         return
     for heads in context.head_counts(source_layer, shape[0] // parts):
         for order in orders:
-            if len(link.origins) == 1:
+            if len(link.source_layers) == 1:
                 yield [rearrange("(h t d) ... -> (t h d) ...", h=heads, t=parts), *order]
-            if len(link.destinations) == 1 and not link.destinations[0].role:
+            if len(link.target_layers) == 1 and not link.target_layers[0].role:
                 yield [*order, rearrange("(t h d) ... -> (h t d) ...", h=heads, t=parts)]

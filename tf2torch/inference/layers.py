@@ -132,16 +132,16 @@ class Link:
     pairs: tuple[tuple[Part, Part], ...]  # in the order of the fused layer's rows
 
     @property
-    def destinations(self) -> list[TargetLayer]:
+    def target_layers(self) -> list[TargetLayer]:
         return list(dict.fromkeys(target.target_layer for target, _ in self.pairs))
 
     @property
-    def origins(self) -> list[SourceLayer]:
+    def source_layers(self) -> list[SourceLayer]:
         return list(dict.fromkeys(source.source_layer for _, source in self.pairs))
 
     @property
     def is_whole(self) -> bool:
-        sides = (self.destinations, self.origins)
+        sides = (self.target_layers, self.source_layers)
         return all(sum(len(layer.cuts) or 1 for layer in side) == len(self.pairs) for side in sides)
 
 

@@ -183,7 +183,7 @@ def _add_by_name(builder: ProposalBuilder, naming: Naming) -> None:
         is_fused = any(bool(t.layer.cuts and not t.layer.role) != bool(s.layer.cuts) for t, s in link.pairs)
         if len(conversions) > 1:
             builder.mark_ambiguous_conversion(
-                link, [number for number, _ in conversions], f"The weights do not show {conversions[1][1].doubt}"
+                link, [number for number, _ in conversions], f"The weights do not show {conversions[1][1].difference}"
             )
         elif conversions and is_fused:
             builder.mark_ambiguous_conversion(
@@ -199,7 +199,7 @@ def _mark_unfolded_norms(builder: ProposalBuilder, sides: _Sides) -> None:
     surplus.subtract(part.rows for part in sides.targets if part.layer.has_bias and len(part.layer.shape) > 1)
     assembly = builder.assembler.assemble(builder.pairs, {})
     for link, rules in assembly.rules.items():
-        norm = link.origins[0]
+        norm = link.source_layers[0]
         if norm.family == "batch_norm" and surplus[norm.size] > 0 and rules and "with" not in rules[0]:
             builder.mark_ambiguous_conversion(
                 link, [0], "It may need `fold_bias`, for a bias that the torch model has no place for"
@@ -222,9 +222,9 @@ def _mark_ties(builder: ProposalBuilder, graphs: Graphs, tie_breaker: TieBreaker
     for choice in open_choices:
         numbers = list(dict.fromkeys(option[1] for option in (choice.best, *choice.ties)))
         if choice.link and not choice.group and len(numbers) > 1:
-            doubt = builder.assembler.conversions(choice.link)[max(numbers)].doubt
+            difference = builder.assembler.conversions(choice.link)[max(numbers)].difference
             builder.mark_ambiguous_conversion(
-                choice.link, numbers, f"No candidate gives TensorFlow's values, which would show {doubt}"
+                choice.link, numbers, f"No candidate gives TensorFlow's values, which would show {difference}"
             )
 
 

@@ -32,15 +32,15 @@ class ProposalBuilder:
         self._offered: set[SourceLayer] = set()  # those that are a candidate in some question
 
     def mark_ambiguous_conversion(self, link: Link, numbers: Iterable[int], reason: str) -> None:
-        conversions, known = self.assembler.conversions(link), self._candidates.setdefault(link.destinations[0], [])
+        conversions, known = self.assembler.conversions(link), self._candidates.setdefault(link.target_layers[0], [])
         known += [
             conversions[number].rules
             for number in numbers
             if number < len(conversions) and conversions[number].rules not in known
         ]
-        for layer in link.destinations:
+        for layer in link.target_layers:
             self._reasons.setdefault(layer, reason)
-        self._offered.update(link.origins)
+        self._offered.update(link.source_layers)
 
     def mark_ambiguous_pairs(self, other: Pairs, reason: str) -> None:
         """`other` is as likely as the present pairs, so neither stands where they differ."""
@@ -49,7 +49,7 @@ class ProposalBuilder:
             return
         for link in (*links_of(self.pairs), *links_of(other)):
             if any(target in differing for target, _ in link.pairs):
-                self.mark_ambiguous_conversion(link, [self.conversions.get(link.destinations[0], 0)], reason)
+                self.mark_ambiguous_conversion(link, [self.conversions.get(link.target_layers[0], 0)], reason)
 
     def mark_ambiguous_group(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
         reason = f"The source has {count(len(sources), 'layer')} of its size, and nothing shows which belongs here"
@@ -70,7 +70,7 @@ class ProposalBuilder:
         skipped: Sequence[SourceLayer],
     ) -> Proposal:
         self._mark_missing_biases(sources)
-        open_links = [link for link in links_of(self.pairs) if not self._reasons.keys().isdisjoint(link.destinations)]
+        open_links = [link for link in links_of(self.pairs) if not self._reasons.keys().isdisjoint(link.target_layers)]
         ambiguous = {target for link in open_links for target, _ in link.pairs}
         assembly = self.assembler.assemble(
             {t: s for t, s in self.pairs.items() if t not in ambiguous}, self.conversions
@@ -85,7 +85,7 @@ class ProposalBuilder:
         unused = [part.source_layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
         differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
         unmet = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
-        unmet += [layer for link in assembly.misfits for layer in link.origins if layer.hints]
+        unmet += [layer for link in assembly.misfits for layer in link.source_layers if layer.hints]
         if unmet:
             self.notes.append(
                 f"Check the hints: they leave no layer of the other model that fits {some(_names(unmet))}."
@@ -108,16 +108,16 @@ class ProposalBuilder:
         taken = set(self.pairs.values())
         spare = {part.layer.size for part in sources if part not in taken and part.layer.is_vector}
         for link in links_of(self.pairs):
-            layer = link.destinations[0]
-            if layer.has_bias and not link.origins[0].has_bias and layer.rows in spare:
+            layer = link.target_layers[0]
+            if layer.has_bias and not link.source_layers[0].has_bias and layer.rows in spare:
                 self.mark_ambiguous_conversion(
                     link, [], "Its bias may be among the vectors of the source that have no place yet"
                 )
 
     def _misfits(self, assembly: Assembly) -> Iterator[str]:
         for link, fault in assembly.misfits.items():
-            theirs, ours = (some(layer.name for layer in side) for side in (link.origins, link.destinations))
-            for layer in link.destinations:
+            theirs, ours = (some(layer.name for layer in side) for side in (link.source_layers, link.target_layers))
+            for layer in link.target_layers:
                 self._reasons[layer] = f"It would be paired with {theirs}, but {fault}"
             yield f"{theirs} does not fit {ours}: {fault}."
 
@@ -154,7 +154,7 @@ class ProposalBuilder:
             ("Left out, since TensorFlow's run never used them and torch has no place for them", _names(unused)),
         )
         proposal.notes += [f"{remark}: {some(names)}." for remark, names in remarks if names]
-        proposal.ignore += [path for origin in (*skipped, *unused) for path in origin.tensors]
+        proposal.ignore += [path for source_layer in (*skipped, *unused) for path in source_layer.tensors]
 
 
 def _names(layers: Sequence[WeightedLayer]) -> list[str]:
@@ -169,15 +169,18 @@ _WHICH_STATISTIC = "It may hold the mean, the variance or the deviation of {}, a
 
 
 def map_statistics(
-    origin: SourceLayer, buffers: Sequence[TargetLayer], is_right: Callable[[list[FlatRule]], bool], proposal: Proposal
+    source_layer: SourceLayer,
+    buffers: Sequence[TargetLayer],
+    is_right: Callable[[list[FlatRule]], bool],
+    proposal: Proposal,
 ) -> None:
     """Give each buffer a proven rule or a question, since its default would hide that it was never filled."""
-    mean, variance = origin.loose["running_mean"], origin.loose["running_var"]
+    mean, variance = source_layer.loose["running_mean"], source_layer.loose["running_var"]
     forms: list[tuple[str, Ops]] = [(mean, []), (variance, []), (variance, [{"power": 0.5}])]
 
     def rule(buffer: TargetLayer, form: int) -> FlatRule:
         path, ops = forms[form]
-        ops = [*ops, *next(iter(reshapings(origin.shape, buffer.shape, may_permute=True)), [])]
+        ops = [*ops, *next(iter(reshapings(source_layer.shape, buffer.shape, may_permute=True)), [])]
         return tensor_rule([path], [buffer.members[0]], ops)
 
     options = [[rule(a, 0), rule(b, form)] for a, b in permutations(buffers[:3], 2) for form in (1, 2)]
@@ -187,4 +190,4 @@ def map_statistics(
         return
     for buffer in buffers:
         candidates = [rule(buffer, form) for form in range(len(forms))]
-        proposal.questions.append(Question(buffer.members[0], _WHICH_STATISTIC.format(origin.name), candidates))
+        proposal.questions.append(Question(buffer.members[0], _WHICH_STATISTIC.format(source_layer.name), candidates))

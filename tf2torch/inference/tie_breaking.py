@@ -55,7 +55,7 @@ class Choice:
         if self.group:
             state.orders[self.group.targets] = option[0]
         if self.link:
-            state.conversions |= dict.fromkeys(self.link.destinations, option[1])
+            state.conversions |= dict.fromkeys(self.link.target_layers, option[1])
 
     def search(self, noise: float) -> Search:
         """Yields options, starting with the best so far, and is sent the errors that each gives."""
@@ -136,8 +136,8 @@ class TieBreaker:
     def _ready_choices(self, pairing: Pairing) -> list[Choice]:
         """What lies within the branches of an open group waits for that group."""
         done = {choice.group.targets for choice in self.choices if choice.group}
-        done_layers = {layer for choice in self.choices if choice.link for layer in choice.link.destinations}
-        links = [link for link in links_of(pairing.pairs) if done_layers.isdisjoint(link.destinations)]
+        done_layers = {layer for choice in self.choices if choice.link for layer in choice.link.target_layers}
+        links = [link for link in links_of(pairing.pairs) if done_layers.isdisjoint(link.target_layers)]
         varied = {
             source: link for link in links if len(self._assembler.conversions(link)) > 1 for _, source in link.pairs
         }
