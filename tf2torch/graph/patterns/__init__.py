@@ -18,8 +18,10 @@ from tf2torch.graph.control_flow import loops_of
 from tf2torch.graph.core import Graph, Layer, node_name
 from tf2torch.graph.op_table import CONSTANT
 from tf2torch.graph.patterns import activations, kernels, normalization, reshaping
+from tf2torch.graph.patterns.loops import find_loops
 from tf2torch.graph.patterns.matching import Matcher
 from tf2torch.graph.patterns.naming import name_layers
+from tf2torch.graph.patterns.recurrent import lift_loop
 from tf2torch.graph.patterns.rewriting import Rewriter
 from tf2torch.graph.patterns.simplify import simplify
 
@@ -55,9 +57,12 @@ def lift(graph: Graph) -> Graph:
     graph = graph.copy()
     simplify(graph)
     ops, rewriter, in_loop = Matcher(graph), Rewriter(graph), loops_of(graph)
-    nodes, fed = list(graph.nodes.values()), graph.downstream(map(node_name, graph.inputs.values()))
+    nodes = list(graph.nodes.values())
     for node in nodes:
         ops.learn_sizes(node)
+    for loop in find_loops(ops, in_loop):
+        lift_loop(loop, rewriter)
+    fed = graph.downstream(map(node_name, graph.inputs.values()))
     for node in reversed(nodes):  # from the outputs, so that a layer is found before its parts
         is_op = not isinstance(node, Layer) and node.kind not in CONSTANT and node.name not in in_loop
         if is_op and node.types and node.name not in rewriter.removed:
@@ -78,7 +83,7 @@ def _lift_op(ops: Matcher, rewriter: Rewriter, tensor: str, fed: set[str]) -> No
         for layer in pattern(ops, tensor):
             # Without weights, it is a layer only if it works on the model's inputs.
             if layer.weights or all(node_name(source) in fed for source in layer.inputs):
-                layer.name, layer.types = f"{node_name(tensor)}#", [ops.graph.type_of(tensor)]
+                layer.name, layer.types = f"{node_name(tensor)}#", [ops.type_of(tensor)]
                 if rewriter.replace([layer], {tensor: f"{layer.name}:0"}):
                     return
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from os.path import commonprefix
 
 from tf2torch.graph.core import Graph, Layer
@@ -10,7 +10,7 @@ from tf2torch.graph.core import Graph, Layer
 # Scopes that TensorFlow's own functions and containers add.
 _INTERNAL = re.compile(
     r"(batchnorm|moments|Tensordot|convolution|Conv\dD|conv\dd|conv\w*_transpose|separable_conv2d|depthwise|einsum"
-    r"|Gelu|dropout|Repeat|resize|(Max|Avg)Pool\dd|clip_by_value|embedding_lookup|while|\w*_cell)(_\d+)?"
+    r"|Gelu|dropout|Repeat|resize|(Max|Avg)Pool\d[dD]|clip_by_value|embedding_lookup|while|\w*_cell|gates|candidate)(_\d+)?"
 )
 _MEANINGLESS = re.compile(r"(layer(_with_weights)?-\d+|_?(trainable_)?variables|\d+|(Stateful)?PartitionedCall\w*)?")
 
@@ -24,9 +24,9 @@ def name_layers(graph: Graph, layers: list[Layer]) -> None:
     taken = {node.origin for node in graph.nodes.values() if isinstance(node, Layer)}
     counts = Counter([*taken, *(path[-1] for path in paths.values())])
     numbers: Counter[str] = Counter()
-    aliases = {}
+    aliases: dict[str, str] = {}
 
-    def unused(base: str, used: Iterable[str]) -> str:
+    def unused(base: str, used: Container[str]) -> str:
         name = base
         while name in used:
             numbers[base] += 1
@@ -46,7 +46,8 @@ def name_layers(graph: Graph, layers: list[Layer]) -> None:
 
 def _path(layer: Layer) -> list[str]:
     of_ops = _scope([layer.name.rpartition("#")[0]])
-    of_weights = _scope(weight.name or weight.path for weight in layer.weights.values())
+    names = [weight.name or weight.path for weight in layer.weights.values()]
+    of_weights = _scope(name for name in names if "ReadVariableOp" not in name)  # as freezing renames them
     if of_weights and of_weights[-1] in of_ops:
         return of_ops[: of_ops.index(of_weights[-1]) + 1]
     return of_weights or of_ops or [re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", layer.kind).lower()]
@@ -61,4 +62,4 @@ def _scope(names: Iterable[str]) -> list[str]:
 
 def _is_own_name(parts: list[str]) -> bool:
     """Keras names its layers like some of TensorFlow's scopes, but those lie inside a layer of their kind."""
-    return bool(re.match("conv\\d|separable|dropout", parts[-1])) and not re.search("conv|drop", parts[-2])
+    return bool(re.match("conv\\d|separable|dropout", parts[-1])) and not re.search(r"conv\dd(_|$)|dropout", parts[-2])

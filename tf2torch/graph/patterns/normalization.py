@@ -8,7 +8,7 @@ from tf2torch.graph.core import Layer
 from tf2torch.graph.patterns.activations import shortest
 from tf2torch.graph.patterns.matching import Match, Matcher, layer
 
-_PADDED = "variance + C(epsilon)"
+_PADDED = "variance + C(epsilon) | Maximum(Minimum(variance + C(epsilon), 1e999), 0)"  # Keras clips before a root
 _INVERSE = f"(Rsqrt({_PADDED}) | 1 / Sqrt({_PADDED}) | Reciprocal(Sqrt({_PADDED})))"
 _SCALED = (
     "{0} * {1} * W(gamma) | W(gamma) * ({0} / Sqrt({2})) | W(gamma) * {0} / Sqrt({2}) | {0} * {1} | {0} / Sqrt({2})"
@@ -90,12 +90,8 @@ def fused_layer_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:
 
 
 def group_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:
-    for found in ops.match(
-        _AFFINE.replace("W(gamma)", "W(scale)")
-        .replace("W(beta)", "W(shift)")
-        .format(f"(back := Reshape({_NORMALIZED}, _))"),
-        tensor,
-    ):
+    affine = _AFFINE.replace("gamma", "scale").replace("beta", "shift")  # these may come after the groups are joined
+    for found in ops.match(affine.format(f"(back := Reshape({_NORMALIZED}, _))"), tensor):
         grouped, sizes = ops.first("Reshape(x, _)", found["x"]), ops.sizes(found["x"]) or ()
         if not grouped or not ops.reshapes(found["back"], grouped["x"], list):
             continue
@@ -115,8 +111,8 @@ def group_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:
             renamed = {**found, "x": x}
             renamed |= {new: found[old] for old, new in (("scale", "gamma"), ("shift", "beta")) if old in found}
             if _lie_along(ops, renamed, tuple(outer), [axis], rank):
-                settings = {"groups": groups, "axis": _spelled([axis], rank), "epsilon": ops.scalar(found["epsilon"])}
-                yield _layer("GroupNormalization", ops, renamed, **settings)
+                spelled, epsilon = _spelled([axis], rank), ops.scalar(found["epsilon"])
+                yield _layer("GroupNormalization", ops, renamed, groups=groups, axis=spelled, epsilon=epsilon)
 
 
 def rms_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:

@@ -1,11 +1,10 @@
 """Remove the ops that say nothing about a model: identities, reads of weights, and arithmetic on constants."""
 
-from tf2torch.checkpoint import Tensor
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.graph.control_flow import drop_side_effects, loops_of
 from tf2torch.graph.core import Graph, Node, TensorType, node_name, passed_input
 from tf2torch.graph.op_table import ASSIGNS, CONSTANT, PASSES_THROUGH, VARIABLE
-from tf2torch.graph.patterns.values import InMemory, Values, op_kind
+from tf2torch.graph.patterns.values import FROM_VARIABLE, Values, op_kind, stored
 
 
 def simplify(graph: Graph) -> None:
@@ -55,7 +54,7 @@ def _hold(node: Node, variable: Node) -> None:
     """Make the node a constant that holds the variable's weight, as in a frozen graph."""
     assert variable.value
     node.value, node.weight, node.origin = variable.value, variable.weight, variable.origin
-    node.kind, node.inputs, node.attrs = "Const", [], {"dtype": node.value.dtype}
+    node.kind, node.inputs, node.attrs = "Const", [], {"dtype": node.value.dtype, FROM_VARIABLE: True}
     node.types = [TensorType(node.value.dtype.name, node.value.shape)]
 
 
@@ -64,6 +63,5 @@ def _folded(values: Values, node: Node) -> dict[str, str]:
     for tensor in node.outputs:
         if (result := values.constant(tensor)) is not None:
             dtype = DTYPES[values.graph.type_of(tensor).dtype]
-            value = Tensor(f"{node.name}/value", result.shape, dtype, InMemory(result), role="other")
-            aliases[tensor] = values.graph.add_constant(value)
+            aliases[tensor] = values.graph.add_constant(stored(f"{node.name}/value", result, dtype))
     return aliases

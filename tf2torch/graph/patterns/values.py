@@ -8,18 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import zip_longest
 from math import prod
 from random import Random
 from typing import Any
 
 import numpy as np
 
+from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
-from tf2torch.common.dtypes import DTYPES, Array
-from tf2torch.graph.core import Graph, Layer, Node, index_of
+from tf2torch.common.dtypes import DTYPES, Array, DType
+from tf2torch.graph.core import Graph, Layer, Node, TensorType, index_of
 from tf2torch.graph.op_table import CONSTANT, KEEPS_BATCH, KEEPS_SHAPE
 
 MAX_SIZE = 4096  # numbers in a value that is worked out
+FROM_VARIABLE = "_from_variable"  # marks a Const that was a variable. TensorFlow ignores such attributes
 _MAX_DEPTH = 60
 _TRIAL_SIZES = [(1, 2), (2, 9), (10, 99), (10, 99), (10, 99), (100, 999), (1000, 9999), (10**6, 10**7)]
 TRIALS = range(len(_TRIAL_SIZES))
@@ -106,7 +109,11 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-class InMemory:
+def stored(path: str, values: Array, dtype: DType) -> Tensor:
+    return Tensor(path, values.shape, dtype, _InMemory(values), role="other")
+
+
+class _InMemory:
     """The storage of a value that was worked out."""
 
     def __init__(self, values: Array) -> None:
@@ -122,10 +129,11 @@ class InMemory:
 class Values:
     """What is known of a graph's tensors without running it. Weights count as unknown, since training changes them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, outer: Values | None = None) -> None:
+        """The body of a loop shares the names of free dimensions with the `outer` graph."""
         self.graph = graph
         self._values: dict[tuple[str, int | None], Array | None] = {}
-        self._sizes: dict[str, tuple[Size, ...] | None] = {}
+        self._sizes: dict[str, tuple[Size, ...] | None] = outer._sizes if outer else {}
 
     def learn_sizes(self, node: Node) -> None:
         """Name the free dimensions of its outputs. Its inputs must have had their turn."""
@@ -144,17 +152,36 @@ class Values:
             return {}
         if kind in KEEPS_SHAPE:
             return dict(enumerate(sizes))
+        if kind in ("Add", "AddV2", "Sub", "Mul", "RealDiv") and (others := self.sizes(node.inputs[1])) is not None:
+            pairs = list(zip_longest(sizes[::-1], others[::-1], fillvalue=1))[::-1]
+            return {axis: b if a == 1 else a for axis, (a, b) in enumerate(pairs) if a == b or 1 in (a, b)}
         if kind == "Transpose" and (order := self.integers(node.inputs[1])):
             return {axis: sizes[source] for axis, source in enumerate(order)}
         if kind == "ExpandDims" and (axes := self.integers(node.inputs[1])):
             sizes.insert(axes[0] % (len(sizes) + 1), 1)
             return dict(enumerate(sizes))
+        if kind == "Reshape":  # TensorFlow's own inference gives up on a -1 beside a free dimension
+            before = [self.shape(node.inputs[0], trial) for trial in TRIALS]
+            after = [self.reshaped(f"{node.name}:0", trial, prod(shape)) for trial, shape in enumerate(before)]
+            known = dict(zip(zip(*before, strict=True), sizes, strict=True))
+            lengths = dict(enumerate(zip(*after, strict=False)))
+            fixed: dict[int, Size] = {axis: tried[0] for axis, tried in lengths.items() if min(tried) == max(tried) > 0}
+            return fixed | {axis: known[tried] for axis, tried in lengths.items() if tried in known}
         return {0: sizes[0]} if kind in KEEPS_BATCH else {}
+
+    def carry_sizes(self, aliases: Mapping[str, str]) -> None:
+        """Let each alias keep the names that were given to the dimensions of the tensor that it replaces."""
+        self._sizes |= {alias: sizes for tensor, alias in aliases.items() if (sizes := self.sizes(tensor))}
 
     def sizes(self, tensor: str) -> tuple[Size, ...] | None:
         if tensor not in self._sizes and (shape := self.graph.type_of(tensor).shape) is not None:
             return tuple(f"{tensor}[{axis}]" if size is None else size for axis, size in enumerate(shape))
         return self._sizes.get(tensor)
+
+    def type_of(self, tensor: str) -> TensorType:
+        """With the sizes that TensorFlow could not infer, but that the shape arithmetic shows."""
+        stated, sizes = self.graph.type_of(tensor), self.sizes(tensor)
+        return stated._replace(shape=tuple(n if isinstance(n, int) else None for n in sizes)) if sizes else stated
 
     def rank(self, tensor: str) -> int:
         """0 if it is unknown."""
@@ -169,7 +196,10 @@ class Values:
         return integers(values) if values is not None and values.dtype == object else None
 
     def scalar(self, tensor: str) -> float | None:
-        values = self.constant(tensor)
+        """Also of a lone number that a frozen graph lists among its weights, as it may list GELU's 0.7071."""
+        node, values = self.graph.producer(tensor), self.constant(tensor)
+        if node.kind in CONSTANT and node.weight and not node.weight.shape and not node.attrs.get(FROM_VARIABLE):
+            values = node.weight.read()
         if values is None or values.size != 1 or values.ndim > 1:
             return None
         return float(str(values.reshape(-1)[0]))  # the shortest spelling, so that 0.001 stays 0.001
