@@ -182,9 +182,10 @@ class Checkpoint(Mapping[str, Array]):
     def _aliases(self) -> Node:
         aliases = [(alias, t) for t in self.tensors.values() for alias in t.aliases]
         root = tree_of(self._endings(aliases), self.separator)
-        for ending, tensor in self._name_endings() if aliases else ():
-            if (node := root.find(self.split(ending))) and node.tensor is not tensor:
-                node.tensor = None  # an alias must not settle a name that is ambiguous
+        if aliases:
+            for ending, tensor in self._name_endings():
+                if (node := root.find(self.split(ending))) and node.tensor is not tensor:
+                    node.tensor = None  # an alias must not settle a name that is ambiguous
         return root
 
     def _name_endings(self) -> Iterator[tuple[str, Tensor]]:

@@ -203,9 +203,10 @@ def as_lines(
     if not weights:
         lines.append(Line(0, "", "", "This source holds no weights." if not everything else ""))
     hidden: dict[str, list[Tensor]] = {}
-    for tensor in [] if everything else tensors:
-        if tensor.role != "weight":
-            hidden.setdefault(tensor.role, []).append(tensor)
+    if not everything:
+        for tensor in tensors:
+            if tensor.role != "weight":
+                hidden.setdefault(tensor.role, []).append(tensor)
     if hidden:
         lines += [Line(0, "", "", ""), Line(0, "", "", "Not weights (--all lists them):")]
     for role, group in sorted(hidden.items()):

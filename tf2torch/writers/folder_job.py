@@ -83,9 +83,10 @@ class FolderJob:
         """The shards of an output that was published, whether or not it is still complete."""
         present = self._present()
         keys = {path.name: set(stored) for path in present if (stored := stored_in(path))}
-        for cut in self._folder.possible_cuts(present[0].name) if present else ():
-            if all(keys.get(name, set(listed)) == set(listed) for name, listed in _listing(cut).items()):
-                return cut
+        if present:
+            for cut in self._folder.possible_cuts(present[0].name):
+                if all(keys.get(name, set(listed)) == set(listed) for name, listed in _listing(cut).items()):
+                    return cut
         return None
 
     def _shards(self, listed: dict[str, list[str]] | None) -> list[Shard]:

@@ -86,8 +86,9 @@ class TorchFile(LaidOutFile):
 
     def finish(self, key: str) -> None:
         member = self._tensors[key]
-        for chunk in self.written(key, member.summed) if member.summed < member.size else ():
-            member.crc = crc32(chunk, member.crc)
+        if member.summed < member.size:
+            for chunk in self.written(key, member.summed):
+                member.crc = crc32(chunk, member.crc)
 
     def write_frame(self) -> None:
         self.write_at((member.header_at, member.local_header() + member.content) for member in self._members)

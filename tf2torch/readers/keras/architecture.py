@@ -135,9 +135,10 @@ def misfit(config: dict[str, Any], stored: StoredLayers) -> str:
         held.setdefault(layer, []).append(tensor)
     # The reader of numbered variables gives a layer its config only if their sizes agree.
     placed = {layer.name for layer in held}
-    for layer in _descendants(members) if stored.by_class else ():
-        if _is_checked(layer) and layer.name not in placed:
-            return printable(f"the settings of its layer {layer.name} do not give the stored shapes")
+    if stored.by_class:
+        for layer in _descendants(members):
+            if _is_checked(layer) and layer.name not in placed:
+                return printable(f"the settings of its layer {layer.name} do not give the stored shapes")
     for layer, tensors in held.items():
         if _is_checked(layer) and not _sizes_fit(layer, tensors):
             shapes = some(str(tensor.shape) for tensor in tensors)

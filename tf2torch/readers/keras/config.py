@@ -59,7 +59,8 @@ def _parse(entry: dict[str, Any], seen: dict[tuple[str, str], LayerConfig], dept
     members = options.get("layers" if layer.is_model else "cells")
     if isinstance(members, list):
         layer.members = [found for member in members if (found := _parse(as_dict(member), seen, depth + 1))]
-    for attribute in _WRAPPED if layer.built_in else ():
-        if found := _parse(as_dict(options.get(attribute)), seen, depth + 1):
-            layer.wrapped[attribute] = found
+    if layer.built_in:
+        for attribute in _WRAPPED:
+            if found := _parse(as_dict(options.get(attribute)), seen, depth + 1):
+                layer.wrapped[attribute] = found
     return layer

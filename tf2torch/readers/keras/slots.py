@@ -109,7 +109,8 @@ def slot_rounds(optimizer: str, options: Mapping[str, Any], keras3: bool) -> lis
     """The slots made in each pass over the weights."""
     if optimizer not in SLOTS:
         return None
-    always, optional = [], []
+    always: list[str] = []
+    optional: list[tuple[str, ...]] = []
     for slot in SLOTS[optimizer]:
         name = slot.keras3 if keras3 else slot.tf_keras
         if not slot.setting or (optimizer == "SGD" and not keras3):  # tf-keras keeps a momentum even if it is 0
