@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -29,21 +29,19 @@ class Input(NamedTuple):
     shape: PartialShape | None  # None if even the rank is unknown
 
 
-class Computed(NamedTuple):
-    """What one call gave, by tensor. Floors are relative L2 errors, and only a quantised model has any."""
-
-    values: dict[str, Array]
-    floors: dict[str, float]  # what quantisation does to a value since the last op with weights
-    output_floors: dict[str, float]  # what it does to an output, through the whole model
-
-
 class Runner(Protocol):
     """Runs a program in place of a TensorFlow session."""
 
     is_stateful: bool
+    # What quantisation did in the last run, as relative L2 errors by tensor. A float model has none.
+    floors: dict[str, float]  # to a value, since the last op with weights
+    output_floors: dict[str, float]  # to an output, through the whole model
 
-    def run(self, calls: Sequence[Mapping[str, Array]], tensors: Sequence[str]) -> Iterator[Computed]:
-        """Consecutive calls, from the initial state, each fed by tensor. Raises RunFailure if one is rejected."""
+    def run(self, feeds: Mapping[str, Array], see: Callable[[str, Array], None]) -> None:
+        """One call, fed by tensor, that shows each value on the data path. Raises RunFailure if it is rejected."""
+
+    def reset(self) -> None:
+        """Go back to the initial state."""
 
 
 @dataclass
