@@ -58,6 +58,7 @@ class Document:
     contents: dict[Path, tuple[bytes, list[Path]]] = field(default_factory=dict)  # with the files it includes
     description: str = ""
     target: str = ""
+    verification: str = ""  # failed, pending or skipped, in an inferred mapping that has not passed
     ignore: list[Pattern] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)  # targets that need a rule before anything is migrated
     keep: list[str] = field(default_factory=list)  # globs of keys that take the torch model's own values
@@ -79,6 +80,7 @@ class Document:
         self.contents |= other.contents
         self.description = other.description or self.description
         self.target = other.target or self.target
+        self.verification = other.verification or self.verification
         self.ignore += other.ignore
         self.undecided += other.undecided
         self.keep += other.keep

@@ -93,6 +93,7 @@ _FILE = Record(
         "version": Later({"const": VERSION}),
         "description": TEXT,
         "target": TEXT,
+        "verification": specs.choice("verification", ["failed", "pending", "skipped"]),
         "include": ListOf(TEXT, or_one=True),
         "ignore": _PATTERNS,
         "undecided": ListOf(TEXT, or_one=True),
@@ -108,6 +109,7 @@ _FILE = Record(
     help={
         "description": "One line on what the mapping is for.",
         "target": "The torch model that loads the result, and the settings that must match.",
+        "verification": "Marks an inferred mapping that has not passed, so that `migrate` verifies it or warns.",
         "include": "Mappings to build on: files next to this one, or shipped ones.",
         "ignore": "Weights left behind on purpose. * matches within a segment and ** across.",
         "undecided": "Torch modules or tensors that still need a rule. Nothing is migrated until each has one.",
@@ -174,6 +176,7 @@ class Reader:
         self.includes = [(self._where(pairs["include"]), name) for name in fields.get("include", [])]
         document.description = fields.get("description", "").strip()
         document.target = fields.get("target", "").strip()
+        document.verification = fields.get("verification", "")
         document.ignore = fields.get("ignore", [])
         document.undecided = fields.get("undecided", [])
         document.keep = fields.get("keep", [])
