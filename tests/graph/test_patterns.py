@@ -160,6 +160,18 @@ def test_recurrent_layers(keras, kind, seed, tmp_path):
         assert_computes(graph, x, call(tf.constant(x)))
 
 
+def test_a_masked_stack_with_a_fixed_length(keras, tmp_path, rng):
+    layers = keras.layers
+    stack = [layers.Embedding(7, 3, mask_zero=True), *(layers.LSTM(n, return_sequences=True) for n in (4, 2))]
+    stack += [layers.Dense(3)]
+    model = randomise(keras.Sequential([keras.Input((5,), batch_size=2, dtype="int32"), *stack]), rng)
+    x = np.array([[1, 0, 6, 2, 0], [0, 3, 3, 5, 4]], "int32")
+    with lifted(exported(lambda x: model(x), model.variables, x.shape, tmp_path, dtype="int32")) as graph:
+        assert ops_of(graph) == ["NotEqual"]
+        assert_same_layers(keras, graph, stack)
+        assert_computes(graph, x, model(x))
+
+
 def tf1_checkpoint(build, folder, x):
     """Also gives what the graph computes."""
     with tf.Graph().as_default(), v1.Session() as session:

@@ -58,8 +58,6 @@ def lift(graph: Graph) -> Graph:
     simplify(graph)
     ops, rewriter, in_loop = Matcher(graph), Rewriter(graph), loops_of(graph)
     nodes = list(graph.nodes.values())
-    for node in nodes:
-        ops.learn_sizes(node)
     for loop in find_loops(ops, in_loop):
         lift_loop(loop, rewriter)
     fed = graph.downstream(map(node_name, graph.inputs.values()))

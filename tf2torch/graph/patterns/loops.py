@@ -30,9 +30,13 @@ class Loop:
 
 
 def find_loops(outer: Matcher, frames: dict[str, str]) -> Iterator[Loop]:
-    """`frames` has the TF1 frame of each node that lies in one. The loops may be replaced as they come."""
+    """`frames` has the TF1 frame of each node that lies in one. The loops may be replaced as they come.
+
+    `outer` learns all sizes on the way, since a layer knows the length of its output where a loop does not.
+    """
     members: dict[str, list[Node]] = {}
     for node in list(outer.graph.nodes.values()):
+        outer.learn_sizes(node)
         if op_kind(node) in WHILE and "body" in node.attrs and node.types:
             yield _from_while(outer, node)
         elif node.name in frames:

@@ -195,7 +195,7 @@ class _Recurrence:
         fetches, mask, nodes = dict(self._fetches()), self._mask(), []
         _require(len(self.writes) <= 1 and (len(self.cells) == 1 or not (mask or self.go_backwards)))
         zeroes = any(self._zeroes_masked_output(write["value"]) for write in self.writes.values() if fetches)
-        batch, time = (*(self.ops.graph.type_of(self.x).shape or ()), None, None)[:2]
+        batch, time = (*(self.ops.type_of(self.x).shape or ()), None, None)[:2]
         x = self.x
         aliases: dict[str, str] = {}
         if self.is_time_major:

@@ -171,7 +171,9 @@ class Values:
 
     def carry_sizes(self, aliases: Mapping[str, str]) -> None:
         """Let each alias keep the names that were given to the dimensions of the tensor that it replaces."""
-        self._sizes |= {alias: sizes for tensor, alias in aliases.items() if (sizes := self.sizes(tensor))}
+        for tensor, alias in aliases.items():
+            if (old := self.sizes(tensor)) and (new := self.sizes(alias)):
+                self._sizes[alias] = tuple(b if isinstance(b, int) else a for a, b in zip(old, new, strict=False))
 
     def sizes(self, tensor: str) -> tuple[Size, ...] | None:
         if tensor not in self._sizes and (shape := self.graph.type_of(tensor).shape) is not None:
