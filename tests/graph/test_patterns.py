@@ -17,7 +17,7 @@ from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import tensor_name
 from tf2torch.graph.patterns import lift
-from tf2torch.importers.tensorflow.sources import import_program
+from tf2torch.importers.dispatch import op_graph
 
 SEEDS = range(int(os.environ.get("TF2TORCH_PATTERN_SEEDS", "1")))
 v1 = tf.compat.v1
@@ -26,7 +26,7 @@ v1 = tf.compat.v1
 @contextmanager
 def lifted(path, **options):
     with tf2torch.read(path) as checkpoint:
-        yield lift(import_program(checkpoint, RecordingOptions(**options)))
+        yield lift(op_graph(checkpoint, RecordingOptions(**options)))
 
 
 def exported(function, variables, shape, folder, frozen=False, dtype="float32"):
@@ -45,7 +45,7 @@ def assert_computes(graph, x, expected):
     results = run(graph, {next(iter(graph.inputs.values())): x})
     for name, wanted in zip(sorted(results), tf.nest.flatten(expected), strict=True):
         assert results[name].shape == wanted.shape
-        assert relative_error(results[name], np.asarray(wanted)) < 1e-4
+        assert np.abs(results[name] - wanted).max() <= 1e-4 * np.abs(wanted).max()
 
 
 def spelled(keras, name, value):
@@ -292,7 +292,7 @@ def test_dropout_that_always_runs_keeps_its_rate(tmp_path):
 def test_the_zoos_layers_give_its_outputs(model):
     given, expected = model.example()
     with tf2torch.read(model.path) as checkpoint:
-        program, feeds = import_program(checkpoint, RecordingOptions(outputs=model.output_tensors)), {}
+        program, feeds = op_graph(checkpoint, RecordingOptions(outputs=model.output_tensors)), {}
         for name, values in given.items():
             if name not in program.inputs and values.ndim:  # the example starts further in
                 program.redirect({tensor_name(name): program.add_input(name, DTYPES[values.dtype.name], values.shape)})

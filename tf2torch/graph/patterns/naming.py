@@ -46,8 +46,8 @@ def name_layers(graph: Graph, layers: list[Layer]) -> None:
 
 def _path(layer: Layer) -> list[str]:
     of_ops = _scope([layer.name.rpartition("#")[0]])
-    names = [weight.name or weight.path for weight in layer.weights.values()]
-    of_weights = _scope(name for name in names if "ReadVariableOp" not in name)  # as freezing renames them
+    named = (weight for weight in layer.weights.values() if "ReadVariableOp" not in weight.path)  # not by freezing
+    of_weights = _scope(weight.name or weight.path for weight in named)
     if of_weights and of_weights[-1] in of_ops:
         return of_ops[: of_ops.index(of_weights[-1]) + 1]
     return of_weights or of_ops or [re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", layer.kind).lower()]
