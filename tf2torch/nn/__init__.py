@@ -29,7 +29,7 @@ from tf2torch.nn.pooling import (  # noqa: E402
     SameMaxPool3d,
 )
 from tf2torch.nn.recurrent import GRU, LSTM  # noqa: E402
-from tf2torch.nn.resizing import DepthToSpace, ResizeBilinearV1  # noqa: E402
+from tf2torch.nn.resizing import DepthToSpace, ResizeBilinearV1, SpaceToDepth  # noqa: E402
 
 __all__ = [
     "GRU",
@@ -53,4 +53,5 @@ __all__ = [
     "SameMaxPool2d",
     "SameMaxPool3d",
     "SeparableConv2d",
+    "SpaceToDepth",
 ]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tf2torch.nn.gates import RecurrentActivation, checked_activation, initial_state, lstm_step
+from tf2torch.nn.gates import Activated, Activation, RecurrentActivation, initial_state, lstm_step
 from tf2torch.nn.padding import Padding, Size, is_same, pad_same, per_axis
 
 
-class ConvLSTM2d(nn.Module):
+class ConvLSTM2d(Activated, nn.Module):
     """ConvLSTM2D: (N, T, C, H, W) -> every step's output (N, T, hidden_channels, H', W'), and the last (h, c).
 
     `recurrent_activation` has no default, since Keras 2's is its hard sigmoid and Keras 3's the sigmoid.
@@ -25,6 +25,7 @@ class ConvLSTM2d(nn.Module):
         stride: Size = 1,
         *,
         recurrent_activation: RecurrentActivation,
+        activation: Activation = "tanh",
         padding: Padding = "valid",
         dilation: Size = 1,
         bias: bool = True,
@@ -35,7 +36,7 @@ class ConvLSTM2d(nn.Module):
         self.in_channels, self.hidden_channels = in_channels, hidden_channels
         self.kernel_size, self.stride, self.dilation = (per_axis(size, 2) for size in (kernel_size, stride, dilation))
         self.padding = "same" if is_same(padding) else "valid"
-        self.recurrent_activation = checked_activation(recurrent_activation)
+        self._set_activations(activation, recurrent_activation)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(4 * hidden_channels, *shape, device=device, dtype=dtype))
@@ -63,11 +64,11 @@ class ConvLSTM2d(nn.Module):
         for current in torch.unflatten(from_input, 0, input.shape[:2]).unbind(1):
             # Keras applies stride, dilation and padding to the input only.
             gates = current + functional.conv2d(pad_same(hidden, self.kernel_size), self.weight_hh)
-            hidden, cell = lstm_step(gates, cell, self.recurrent_activation, axis=1)
+            hidden, cell = lstm_step(gates, cell, self, axis=1)
             outputs.append(hidden)
         return torch.stack(outputs, 1), (hidden, cell)
 
     def extra_repr(self) -> str:
-        names = ("kernel_size", "stride", "padding", "dilation", "recurrent_activation")
+        names = ("kernel_size", "stride", "padding", "dilation")
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        return f"{self.in_channels}, {self.hidden_channels}, {settings}"
+        return f"{self.in_channels}, {self.hidden_channels}, {settings}, {self._activations_repr()}"

@@ -11,46 +11,57 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from tf2torch.nn.gates import RecurrentActivation, checked_activation, gru_step, initial_state, lstm_step
+from tf2torch.nn.gates import Activated, Activation, RecurrentActivation, gru_step, initial_state, lstm_step
 
 _State = Sequence[Tensor]  # (h,) or (h, c)
 _Step = Callable[[Tensor, _State, str], _State]  # the string ends the parameters' names, as in "_l1_reverse"
 
 
-class GRU(nn.GRU):
+class GRU(Activated, nn.GRU):
     """Takes nn.GRU's arguments. `reset_after` has no default, since the same weights fit either setting."""
 
     def __init__(
-        self, *args: Any, reset_after: bool, recurrent_activation: RecurrentActivation = "sigmoid", **kwargs: Any
+        self,
+        *args: Any,
+        reset_after: bool,
+        activation: Activation = "tanh",
+        recurrent_activation: RecurrentActivation = "sigmoid",
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.reset_after = reset_after
-        self.recurrent_activation = checked_activation(recurrent_activation)
+        self._set_activations(activation, recurrent_activation)
 
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        if self.reset_after and self.recurrent_activation == "sigmoid":
+        if self.reset_after and self._has_torch_activations():
             return super().forward(input, hx)
         output, (hidden,) = _run(self, self._step, input, [hx], [self.hidden_size])
         return output, hidden
 
     def _step(self, from_input: Tensor, state: _State, suffix: str) -> _State:
         weight, bias = _affine(self, f"hh{suffix}")
-        return [gru_step(from_input, state[0], weight, bias, self.recurrent_activation, self.reset_after)]
+        return [gru_step(from_input, state[0], weight, bias, self, self.reset_after)]
 
     def extra_repr(self) -> str:
-        own = f"reset_after={self.reset_after}, recurrent_activation={self.recurrent_activation!r}"
+        own = f"reset_after={self.reset_after}, {self._activations_repr()}"
         return f"{super().extra_repr()}, {own}"
 
 
-class LSTM(nn.LSTM):
+class LSTM(Activated, nn.LSTM):
     """Takes nn.LSTM's arguments."""
 
-    def __init__(self, *args: Any, recurrent_activation: RecurrentActivation = "sigmoid", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation = "tanh",
+        recurrent_activation: RecurrentActivation = "sigmoid",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self.recurrent_activation = checked_activation(recurrent_activation)
+        self._set_activations(activation, recurrent_activation)
 
     def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
-        if self.recurrent_activation == "sigmoid":
+        if self._has_torch_activations():
             return super().forward(input, hx)
         widths = [self.proj_size or self.hidden_size, self.hidden_size]
         output, (hidden, cell) = _run(self, self._step, input, (None, None) if hx is None else hx, widths)
@@ -58,11 +69,11 @@ class LSTM(nn.LSTM):
 
     def _step(self, from_input: Tensor, state: _State, suffix: str) -> _State:
         gates = from_input + functional.linear(state[0], *_affine(self, f"hh{suffix}"))
-        hidden, cell = lstm_step(gates, state[1], self.recurrent_activation)
+        hidden, cell = lstm_step(gates, state[1], self)
         return functional.linear(hidden, getattr(self, f"weight_hr{suffix}")) if self.proj_size else hidden, cell
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recurrent_activation={self.recurrent_activation!r}"
+        return f"{super().extra_repr()}, {self._activations_repr()}"
 
 
 def _affine(rnn: nn.RNNBase, name: str) -> tuple[Tensor, Tensor | None]:

@@ -55,3 +55,23 @@ class DepthToSpace(nn.Module):
 
     def extra_repr(self) -> str:
         return f"block_size={self.block_size}"
+
+
+class SpaceToDepth(nn.Module):
+    """tf.nn.space_to_depth, (N, C, H × b, W × b) -> (N, b × b × C, H, W).
+
+    nn.PixelUnshuffle gives the same shape, but writes the channels as C × b × b.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        super().__init__()
+        if block_size < 1:
+            raise ValueError(f"block_size must be positive, not {block_size}.")
+        self.block_size = block_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        blocks = torch.unflatten(torch.pixel_unshuffle(input, self.block_size), -3, (-1, self.block_size**2))
+        return blocks.transpose(-4, -3).flatten(-4, -3)
+
+    def extra_repr(self) -> str:
+        return f"block_size={self.block_size}"

@@ -98,6 +98,7 @@ _SPELLINGS = (*KERNEL, RECURRENT_KERNEL, *BIAS)
 _STORED = ("kernel", RECURRENT_KERNEL, "bias?use_bias")
 _TF1_LSTM_GATES = (0, 2, 1, 3)  # stored as i, j, f, o
 _KERAS_GRU_GATES = (1, 0, 2)  # stored as z, r, h
+_OWN_ACTIVATIONS = ("relu", "linear", "relu6", "elu", "selu", "softsign", "softplus", "silu", "gelu", "sigmoid")
 _RESET_BEFORE = (
     "this GRU resets the state before the recurrent product (reset_after=False), which nn.GRU cannot do with any "
     "weights. Use tf2torch.nn.GRU or tf2torch.nn.GRUCell with reset_after=False"
@@ -233,6 +234,9 @@ def _note_activations(cell: StoredLayer, module: str) -> None:
     activation, gate = cell.settings.get("activation", "tanh"), cell.settings.get("recurrent_activation", "sigmoid")
     if module == "RNN" and activation == "relu":
         cell.note('its activation is relu, so nn.RNN needs nonlinearity="relu".')
+    elif module != "RNN" and activation in _OWN_ACTIVATIONS and gate == "sigmoid":
+        advice = f'It needs tf2torch.nn.{module} with activation="{activation}".'
+        cell.note(f"its activation is {activation}, which nn.{module} cannot compute. {advice}")
     elif activation != "tanh" or gate not in ("sigmoid", "hard_sigmoid"):
         name, value = ("activation", activation) if activation != "tanh" else ("recurrent_activation", gate)
         shown = value if isinstance(value, str) else "a function of its own"
