@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import islice, product
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
 from tf2torch.common.text import some
+from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.replay.call import Call, Match
 from tf2torch.replay.flow import Flow
-from tf2torch.replay.measure import MARGIN, perturb, relative_error
+from tf2torch.replay.measure import MARGIN, arrangements, perturb, relative_error
 from tf2torch.replay.units import Use
-from tf2torch.verification.causes import Guess
+from tf2torch.verification.causes import Guess, Original
 from tf2torch.verification.causes.between import between_guesses
 from tf2torch.verification.causes.in_layer import layer_guesses
-from tf2torch.verification.report import Cause
+from tf2torch.verification.report import Cause, CodeCause
 from tf2torch.verification.report.text import number
 from tf2torch.verification.tape import Tape
+
+_MAX_FAULTS = 3  # on one stretch
+_MAX_LEADS = 3
+_NEAREST_OPS = 16
+_ALIKE = 1e-5
 
 
 @dataclass
@@ -28,10 +37,17 @@ class Diagnosis:
     fix: str
     output: Any = None  # the repaired layer's
     given: Tensor | None = None  # the input on which it was right
+    place: Literal["layer", "input"] = "layer"
 
 
-def _proved(guess: Guess, before: float, after: float) -> Diagnosis:
-    return Diagnosis(guess.cause, f"{guess.fix} (error {number(before)} → {number(after)}).")
+def _proved(guesses: list[Guess], before: float, after: float) -> Diagnosis:
+    fix = ". There is a further fault: ".join(guess.fix for guess in guesses)
+    return Diagnosis(_gravest([guess.cause for guess in guesses]), f"{fix} (error {number(before)} → {number(after)}).")
+
+
+def _gravest(causes: list[Cause]) -> Cause:
+    """A finding has one cause. One that casts doubt on the weights must not hide behind one that does not."""
+    return min(causes, key=lambda cause: cause in get_args(CodeCause))
 
 
 @dataclass(frozen=True)
@@ -43,19 +59,38 @@ class Diagnoser:
 
     def in_layer(self, call: Call, use: Use, inputs: list[Tensor], match: Match) -> Diagnosis:
         span, unit = use.spans[0], call.unit
-        ops = [*span.ops, *call.flow.ops_before(span.inputs[:1] if unit.channels_first else span.inputs[:3])]
+        before = call.flow.ops_before(span.inputs[:1] if unit.channels_first else span.inputs)
+        original = Original([*span.ops, *before], call.flow)
         first = [self.unmapped_weights[unit.name]] if unit.name in self.unmapped_weights else []
         for given in inputs:
-            for guess in (*first, *layer_guesses(unit, ops, given, match.expected)):
+            for guess in (*first, *layer_guesses(unit, original, given, match.expected)):
                 output = call.run(given, guess.attempt)
                 if output is not None and (error := call.match(output, use).error) <= call.tolerance:
-                    return replace(_proved(guess, match.error, error), output=output, given=given)
+                    found = replace(_proved([guess], match.error, error), output=output, given=given)
+                    if given.shape == call.input.shape:
+                        return found
+                    return self._with_other_input(call, use, guess, given, found)
         if any(op.settings.get("is_training") is True for op in span.ops):
             return Diagnosis("unknown", "TensorFlow's graph runs this layer in training mode. Export it for inference.")
         if match.actual is None:
             return Diagnosis("unknown", f"it cannot run on TensorFlow's input: {call.raised}")
         ran, seen = some(dict.fromkeys(op.kind for op in span.ops), 6), evidence(match.actual, match.expected)
         return Diagnosis("unknown", f"no known cause fits. {seen} TensorFlow runs {ran}.")
+
+    def _with_other_input(self, call: Call, use: Use, guess: Guess, given: Tensor, found: Diagnosis) -> Diagnosis:
+        """The guess works on TensorFlow's input, but the layer gets one of another shape. So it is not the whole fix.
+
+        Often it is none at all: the port pads before the layer, where TensorFlow pads inside it.
+        """
+        floor = self.floor_between(call.input, call.subject.epsilon)
+        before = partial(self.between_layers, call.input, flow=call.flow, values=use.spans[0].inputs[:3], floor=floor)
+        if guess.prepare:
+            output = call.run(prepared := guess.prepare(given))
+            if output is not None and call.match(output, use).error <= call.tolerance:
+                return replace(before([prepared]), output=output, given=given, place="input")
+        second = before([given])
+        cause = _gravest([found.cause, second.cause])
+        return replace(found, cause=cause, fix=f"{found.fix} There is a second fault: {second.fix}")
 
     def floor_between(self, actual: Tensor, epsilon: float) -> float:
         """What rounding does on the way to a value: run those ops again from values that are rounded differently."""
@@ -80,14 +115,10 @@ class Diagnoser:
         """`options` are arrangements of the value that TensorFlow has here, which is one of `values`."""
         tape, ops = self.tape, flow.ops_before(values)
         history = tape.history(goal := tape.recorder.name_of(actual))
-        for wanted in options:
-            for guess in between_guesses(tape, goal, history, ops, wanted, flow):
-                try:
-                    error = relative_error(tape.rerun(goal, history, guess.attempt()), wanted)
-                except Exception:  # a wrong guess often gives a shape that the next operation refuses
-                    continue
-                if error <= MARGIN * floor:
-                    return _proved(guess, relative_error(actual, wanted), error)
+        original = Original(ops, flow)
+        for faults, wanted in product((1, _MAX_FAULTS), options):
+            if found := _search(tape, goal, history, original, wanted, MARGIN * floor, faults):
+                return _proved(found[0], relative_error(actual, wanted), found[1])
         ours = some(dict.fromkeys(step.kind for step in reversed(history[:8])), 8) or "nothing"
         theirs = some(dict.fromkeys(op.kind for op in reversed(ops[:8])), 8) or "nothing"
         return Diagnosis(
@@ -95,6 +126,48 @@ class Diagnoser:
             f"the fault lies before it, and no known cause fits. {evidence(actual, options[0])} "
             f"On the way here torch runs {ours}; TensorFlow runs {theirs}.",
         )
+
+
+def _search(
+    tape: Tape, goal: str, history: list[TorchOp], original: Original, wanted: Tensor, tolerance: float, faults: int
+) -> tuple[list[Guess], float] | None:
+    """At most `faults` fixes that together give the wanted value, and the error that they leave.
+
+    Trying all pairs would take too long. A fix leads on only if it gives one of TensorFlow's values on the way, which
+    torch did not have before.
+    """
+    missed = _missed_values(tape, history, original) if faults > 1 else []
+    leads: dict[str, tuple[Guess, dict[str, Tensor]]] = {}
+    for guess in between_guesses(tape, goal, history, original, wanted):
+        with suppress(Exception):  # a wrong guess often gives a shape that the next operation refuses
+            patch = guess.attempt()
+            for name, value in missed:
+                if name not in leads and any(_is_arranged(value, changed) for changed in patch.values()):
+                    leads[name] = guess, patch
+            if (error := relative_error(tape.rerun(goal, history, patch), wanted)) <= tolerance:
+                return [guess], error
+    for guess, patch in list(leads.values())[:_MAX_LEADS]:
+        # A further fix must come later, since running this one's op again would undo it.
+        settled = {step for name in patch for step in tape.history(name)}
+        later = [step for step in history if step not in settled]
+        with suppress(Exception):
+            if found := _search(tape.patched(history, patch), goal, later, original, wanted, tolerance, faults - 1):
+                return [guess, *found[0]], found[1]
+    return None
+
+
+def _missed_values(tape: Tape, history: list[TorchOp], original: Original) -> list[tuple[str, Tensor]]:
+    flow = original.flow
+    names = [name for op in original.ops[:_NEAREST_OPS] for name in op.outputs if name in flow.shapes]
+    ours = [tape.values[name] for name in {name for step in history for name in (*step.inputs, *step.outputs[:1])}]
+    theirs = ((name, flow.value(name)) for name in names)
+    return [(name, value) for name, value in theirs if not any(_is_arranged(value, own) for own in ours)]
+
+
+def _is_arranged(theirs: Tensor, ours: Tensor) -> bool:
+    if theirs.is_complex() != ours.is_complex():
+        return False
+    return any(relative_error(ours, option) < _ALIKE for option in islice(arrangements(theirs, ours.shape, True), 2))
 
 
 def evidence(actual: Tensor, expected: Tensor | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import torch
@@ -66,11 +67,20 @@ class Tape:
 
     def rerun(self, goal: str, history: list[TorchOp], patch: Mapping[str, Tensor]) -> Tensor:
         """What the goal would be if the values in `patch` replaced the recorded ones."""
+        return self._changes(history, patch).get(goal, self.values[goal])
+
+    def patched(self, history: list[TorchOp], patch: Mapping[str, Tensor]) -> Tape:
+        """The tape as it would be after a fix, for finding a further fault on the same stretch."""
+        twin = copy(self)
+        twin.values = {**self.values, **self._changes(history, patch)}
+        return twin
+
+    def _changes(self, history: list[TorchOp], patch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         changed = dict(patch)
         for step in reversed(history):
             if not changed.keys().isdisjoint(step.inputs) and patch.keys().isdisjoint(step.outputs):
                 changed.update(zip(step.outputs, self.run(step, changed), strict=False))
-        return changed.get(goal, self.values[goal])
+        return changed
 
     def is_random(self, step: TorchOp) -> bool:
         with torch.random.fork_rng(devices=[]):

@@ -1,13 +1,19 @@
 """Known causes of a mismatch. Each is a change that can be tried; it is named only if it removes the error."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from tf2torch.graph.dataflow import DataOp
+from tf2torch.replay.flow import Flow
 from tf2torch.verification.report import Cause
 
 _USUAL_EPSILONS = (1e-3, 1e-5, 1.001e-5, 1e-6, 1e-7, 1e-8, 1e-12, 1e-4)
+
+Options = Iterator[tuple[Cause, str, Callable[[], Tensor]]]  # cause, fix, and one torch op's result after that fix
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,26 @@ class Guess:
     cause: Cause
     fix: str
     attempt: Callable[..., Any]  # for a layer: a changed module; between layers: gives the changed values
+    prepare: Callable[[Tensor], Tensor] | None = None  # the part of a layer's fix that may as well stand before it
+    layer: str = ""  # to blame, for a guess about the whole model
+
+
+@dataclass(frozen=True)
+class Original:
+    """TensorFlow's side of a mismatch: its ops there, nearest first, and the flow that has their values."""
+
+    ops: list[DataOp]
+    flow: Flow
+
+    def operand(self, op: DataOp, position: int) -> Tensor:
+        """An op's input, whether it was recorded or is a constant. Raises LookupError if it is neither."""
+        graph = self.flow.trace.graph
+        name = graph.nodes[op.name].inputs[position]
+        if name in self.flow.shapes:
+            return self.flow.value(name)
+        if (constant := graph.source_of(name).value) is None:
+            raise LookupError(name)
+        return torch.tensor(constant.read())
 
 
 def numbers_in(ops: Iterable[DataOp], setting: str) -> list[float]:

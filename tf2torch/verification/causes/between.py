@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import Any
 
 import torch
@@ -12,15 +12,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch.frontends.torch.recorder import TorchOp
-from tf2torch.graph.dataflow import DataOp
-from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import arrangements
 from tf2torch.replay.patched_run import INPUT
-from tf2torch.verification.causes import Guess, numbers_in
+from tf2torch.verification.causes import Guess, Original, numbers_in
+from tf2torch.verification.causes.attention import attention_options
+from tf2torch.verification.causes.masks import masked_mean_options
 from tf2torch.verification.causes.spatial import spatial_options
+from tf2torch.verification.causes.stft import stft_options
+from tf2torch.verification.causes.thresholds import bucket_options, clips_in
 from tf2torch.verification.tape import Tape
 
 _NEARBY = 12
+_CLIP_NAMES = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _ACTIVATION_NAMES = frozenset(
     {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish", "tanh", "elu",
      "selu", "softplus", "softsign", "mish", "softmax", "log_softmax", "clamp"}
@@ -40,9 +43,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def between_guesses(
-    tape: Tape, goal: str, history: list[TorchOp], ops: list[DataOp], wanted: Tensor, flow: Flow
+    tape: Tape, goal: str, history: list[TorchOp], original: Original, wanted: Tensor
 ) -> Iterator[Guess]:
-    """`ops` are TensorFlow's between the same layers, and `wanted` is what they gave."""
+    """`original` has TensorFlow's ops between the same layers, and `wanted` is what they gave."""
+    ops, flow, clips = original.ops, original.flow, clips_in(original.ops)
     slopes = [slope for slope in dict.fromkeys([*numbers_in(ops, "alpha"), 0.2, 0.3, 0.1, 0.01]) if 0 < slope < 1]
     activations = _ACTIVATIONS | {
         f"F.leaky_relu with negative_slope={slope:g}": partial(functional.leaky_relu, negative_slope=slope)
@@ -59,15 +63,28 @@ def between_guesses(
     if random := [step for step in history if tape.is_random(step)]:
         fix = "dropout is active before it. Call model.eval(), and pass training=self.training to F.dropout"
         yield Guess("training_mode", fix, lambda: tape.without(goal, history, random))
-    for step in (step for step in history if step.inputs and step.outputs):
+    for step in (step for step in history if step.inputs and step.outputs and step.outputs[0] in tape.values):
         result, x = step.outputs[0], tape.values[step.inputs[0]]
-        for cause, fix, compute in spatial_options(tape, step, ops, wanted):
+        for cause, fix, compute in chain(
+            spatial_options(tape, step, original, wanted),
+            attention_options(tape, step, original),
+            masked_mean_options(tape, step, original),
+            bucket_options(tape, step, original),
+            stft_options(tape, step),
+        ):
             yield Guess(cause, fix, patch(result, compute))
+        if step.kind in _CLIP_NAMES:
+            for code, clip in clips.items():
+                yield Guess("clip", f"the `{step.kind}` before it should be {code}", patch(result, clip, x))
+            yield Guess("clip", f"TensorFlow has no `{step.kind}` before it. Remove that", patch(result, x.clone))
         if step.kind in _ACTIVATION_NAMES:
             for name, function in activations.items():
                 fix = f"the `{step.kind}` before it should be {name}"
                 yield Guess("activation", fix, patch(result, function, x))
             yield Guess("activation", f"TensorFlow has no `{step.kind}` before it. Remove that", patch(result, x.clone))
+    for value, (code, clip) in product(floats, clips.items()):
+        fix = f"TensorFlow clips {names.get(value, 'a value before it')}. Add {code} there"
+        yield Guess("clip", fix, patch(value, clip, tape.values[value]))
     for value in floats:
         x = tape.values[value]
         if tape.label(value) == INPUT:
@@ -115,8 +132,13 @@ def _other_range(value: str, actual: Tensor, wanted: Tensor) -> Iterator[Guess]:
 
 
 def _listed(values: Tensor) -> str:
-    texts = [f"{value:.4g}" if abs(value) > 1e-6 else "0" for value in values.tolist()]
-    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts[:6])}{', …' * (len(texts) > 6)}]"
+    """With enough digits that the numbers, typed as they stand, remove the error."""
+    texts = [f"{value:.7g}" if abs(value) > 1e-7 else "0" for value in values.tolist()]
+    return (
+        texts[0]
+        if torch.allclose(values, values[0], rtol=3e-7, atol=1e-7)
+        else f"[{', '.join(texts[:6])}{', …' * (len(texts) > 6)}]"
+    )
 
 
 def _wiring_guesses(tape: Tape, nearby: list[str], history: list[TorchOp], names: dict[str, str]) -> Iterator[Guess]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations, permutations
@@ -16,25 +17,29 @@ from tf2torch.graph.dataflow import DataOp
 from tf2torch.recipes.convolutions import CONV
 from tf2torch.recipes.registry import recipe_of_module
 from tf2torch.replay.units import CONVOLUTIONS, TRANSPOSED, MappedModule
-from tf2torch.verification.causes import Guess, epsilons_to_try
+from tf2torch.verification.causes import Guess, Original, epsilons_to_try
+from tf2torch.verification.causes.attention import multi_head_mask_guesses
+from tf2torch.verification.causes.norms import formula_guesses
 from tf2torch.verification.causes.padding import convolution_guesses, transposed_guesses
 from tf2torch.verification.causes.recurrent import recurrent_guesses
 
 
-def layer_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
-    """`ops` are TensorFlow's for this layer, then those that lead up to it."""
-    module = unit.module
+def layer_guesses(unit: MappedModule, original: Original, given: Tensor, expected: Tensor | None) -> Iterator[Guess]:
+    """`original` has TensorFlow's ops for this layer, then those that lead up to it."""
+    module, ops = unit.module, original.ops
     if module.training and getattr(module, "running_mean", None) is not None:
         fix = "it is in training mode, so it uses the batch's statistics. Call model.eval()"
         yield Guess("training_mode", fix, unit.variant(training=False))
     yield from _epsilons(unit, ops)
+    yield from formula_guesses(module, ops, given.ndim)
     if isinstance(module, CONVOLUTIONS) and expected is not None:
         yield from convolution_guesses(unit, ops, given, expected)
     elif isinstance(module, TRANSPOSED) and expected is not None:
         yield from transposed_guesses(unit, expected)
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        yield from recurrent_guesses(unit)
+        yield from recurrent_guesses(unit, original, given)
     elif isinstance(module, nn.MultiheadAttention):
+        yield from multi_head_mask_guesses(unit.variant(), original)
         yield from _attention(unit, module)
     elif isinstance(module, nn.GroupNorm):
         for groups in _divisors(module.num_channels):
@@ -52,7 +57,7 @@ def _epsilons(unit: MappedModule, ops: list[DataOp]) -> Iterator[Guess]:
     names = {name: "unset" if e is None else f"{e:g}" for name, e in settings.items() if isinstance(e, float | None)}
     is_own_norm = not type(unit.module).__module__.startswith("torch.") and not unit.channels_first
     for value in epsilons_to_try(ops):
-        short = f"{value:.3e}".replace("e-0", "e-").replace(".000e", "e")
+        short = re.sub(r"\.?0*e-0?", "e-", f"{value:.5e}")
         for name in names:
             fix = f"epsilon is {names[name]}, TensorFlow's is {value:g}. Set {name}={short}"
             yield Guess("epsilon", fix, unit.variant(**{name: value}))

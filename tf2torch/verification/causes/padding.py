@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import combinations, product
 from typing import Any
 
 from torch import Tensor
@@ -20,9 +21,12 @@ def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, ex
     rank = len(module.kernel_size)
     sizes, wanted = given.shape[-rank:], expected.shape[-rank:]
     recorded = next((op.settings for op in ops if "strides" in op.settings and op.weights), {})
-    strides = tuple(recorded["strides"][-1 - rank : -1]) if "strides" in recorded else module.stride
+    # TensorFlow's op may have axes of size 1 that torch's lacks, on either side.
+    spatial = recorded.get("strides", [])[2:] if recorded.get("data_format", "").startswith("NC") else None
+    spatial = spatial or recorded.get("strides", [])[1:-1]
+    all_strides = [s for s in (module.stride, *combinations(spatial, rank)) if len(s) == rank]
     dilations = [module.dilation, *((rate,) * rank for rate in (1, 2, 3, 4, 6, 8, 12, 16))]
-    for dilation in dict.fromkeys(dilations):
+    for strides, dilation in product(dict.fromkeys(all_strides), dict.fromkeys(dilations)):
         reach = [(k - 1) * d + 1 for k, d in zip(module.kernel_size, dilation, strict=True)]
         totals = [max((m - 1) * s + r - n, 0) for m, s, r, n in zip(wanted, strides, reach, sizes, strict=True)]
         same = [total // 2 for total in totals]
@@ -36,7 +40,8 @@ def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, ex
             ):
                 is_same = list(before) == same and recorded.get("padding") == "SAME" and mode == "constant"
                 cause, fix = _describe(module, pads, mode, is_same, strides, dilation)
-                yield Guess(cause, fix, partial(_convolve, module, pads, mode, strides, dilation))
+                padded = partial(functional.pad, pad=pads, mode=mode)
+                yield Guess(cause, fix, partial(_convolve, module, pads, mode, strides, dilation), padded)
 
 
 def _describe(
@@ -52,10 +57,11 @@ def _describe(
             else "TensorFlow does not pad. Set padding=0"
         )
     settings: dict[Cause, Sequence[int]] = {"stride": strides, "dilation": dilation}
-    for name, value in settings.items():
-        if tuple(value) != tuple(getattr(module, name)):
-            return name, f"its {name} is {getattr(module, name)}, TensorFlow's is {tuple(value)}. Set that. {fix}"
-    return "padding", fix
+    cause: Cause = "padding"
+    for name, value in reversed(settings.items()):
+        if tuple(value) != (own := tuple(getattr(module, name))):
+            cause, fix = name, f"its {name} is {own}, TensorFlow's is {tuple(value)}. Set that. {fix}"
+    return cause, fix
 
 
 def _convolve(module: Any, pads: list[int], mode: str, strides: Any, dilation: Any, x: Tensor) -> Any:

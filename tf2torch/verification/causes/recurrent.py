@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations, product
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from tf2torch import nn as tf_nn
-from tf2torch.nn.gates import RecurrentActivation
+from tf2torch.nn.gates import Activation, RecurrentActivation
 from tf2torch.replay.units import MappedModule
-from tf2torch.verification.causes import Guess
+from tf2torch.verification.causes import Guess, Original
+from tf2torch.verification.causes.masks import packing_guesses
 
 
-def recurrent_guesses(unit: MappedModule) -> Iterator[Guess]:
+def recurrent_guesses(unit: MappedModule, original: Original, given: Tensor) -> Iterator[Guess]:
+    if not isinstance(unit.module, nn.RNNBase):
+        yield from _unmasked_guesses(unit)
+        return
+    yield from packing_guesses(unit.variant(), original, given)
+    yield from (guesses := list(_unmasked_guesses(unit)))
+    for guess in (guess for guess in guesses if guess.cause in ("activation", "reset_after")):
+        for packing in packing_guesses(cast(nn.RNNBase, guess.attempt), original, given):
+            yield replace(packing, cause=guess.cause, fix=f"{guess.fix}. There is a second fault: {packing.fix}")
+
+
+def _unmasked_guesses(unit: MappedModule) -> Iterator[Guess]:
     module: Any = unit.module
     gates = ""
     if isinstance(module, nn.LSTM | nn.LSTMCell | nn.GRU | nn.GRUCell):
@@ -66,8 +79,8 @@ def _other_equations(unit: MappedModule, kind: str) -> Iterator[Guess]:
         if hasattr(module, key)
     }
     resets = [{"reset_after": True}, {"reset_after": False}] if kind == "GRU" else [{}]
-    for activation, reset in product(get_args(RecurrentActivation), resets):
-        settings: dict[str, Any] = {**reset, "recurrent_activation": activation}
+    for activation, gates, reset in product(get_args(Activation), get_args(RecurrentActivation), resets):
+        settings: dict[str, Any] = {**reset, "activation": activation, "recurrent_activation": gates}
         with torch.device("meta"):
             twin = getattr(tf_nn, name)(module.input_size, module.hidden_size, **shape, **settings)
         if twin.state_dict().keys() != module.state_dict().keys():
@@ -79,4 +92,6 @@ def _other_equations(unit: MappedModule, kind: str) -> Iterator[Guess]:
             fix = f"TensorFlow's GRU has reset_after={reset['reset_after']}, which no remapping can fix. Use {call}"
             yield Guess("reset_after", fix, twin.eval())
         else:
-            yield Guess("activation", f"TensorFlow's gates use {activation}. Use {call}", twin.eval())
+            yield Guess(
+                "activation", f"TensorFlow's {kind} uses {activation}, and {gates} gates. Use {call}", twin.eval()
+            )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
@@ -14,14 +13,13 @@ from torch.nn import functional
 from tf2torch import nn as tf_nn
 from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.verification.causes import epsilons_to_try
+from tf2torch.verification.causes import Options, Original, epsilons_to_try
 from tf2torch.verification.report import Cause
 from tf2torch.verification.tape import Tape
 
-Options = Iterator[tuple[Cause, str, Callable[[], Tensor]]]  # cause, fix, and the operation's result after it
 
-
-def spatial_options(tape: Tape, step: TorchOp, ops: list[DataOp], wanted: Tensor) -> Options:
+def spatial_options(tape: Tape, step: TorchOp, original: Original, wanted: Tensor) -> Options:
+    ops = original.ops
     args, kwargs = tape.arguments_of(step)
     x, result = tape.values[step.inputs[0]], tape.values.get(step.outputs[0])
     if result is None or not x.is_floating_point():
@@ -35,8 +33,11 @@ def spatial_options(tape: Tape, step: TorchOp, ops: list[DataOp], wanted: Tensor
         fix = f"depth_to_space orders channels unlike PixelShuffle. Use tf2torch.nn.DepthToSpace({block})"
         yield "depth_to_space", fix, partial(tf_nn.DepthToSpace(block), x)
     elif step.kind == "pixel_unshuffle":
-        fix = "space_to_depth puts the channel last within each block, and PixelUnshuffle first. Reorder its output"
-        yield "depth_to_space", fix, lambda: torch.unflatten(result, 1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2)
+        block = x.shape[-1] // result.shape[-1]
+        fix = f"space_to_depth orders channels unlike PixelUnshuffle. Use tf2torch.nn.SpaceToDepth({block})"
+        yield "depth_to_space", fix, partial(tf_nn.SpaceToDepth(block), x)
+    elif step.kind in ("grid_sample", "roi_align"):
+        yield from _cropping(x, original)
     elif step.kind == "local_response_norm":
         for settings in (op.settings for op in ops if op.kind == "LRN"):
             size = 2 * settings.get("depth_radius", 5) + 1
@@ -99,6 +100,24 @@ def _resizing(x: Tensor, size: Any) -> Options:
         yield "resize", fix, partial(functional.interpolate, x, size, **option)
     fix = "the resizing before it is TF1's bilinear, without half-pixel centres. Use tf2torch.nn.ResizeBilinearV1"
     yield "resize", fix, lambda: tf_nn.ResizeBilinearV1(tuple(size))(x)
+
+
+def _cropping(x: Tensor, original: Original) -> Options:
+    def crop(op: DataOp, mode: str) -> Tensor:
+        boxes, images, size = (original.operand(op, position) for position in (1, 2, 3))
+        top, left, bottom, right = (2 * boxes.to(x)[:, None, None] - 1).unbind(-1)
+        down, across = (torch.linspace(0, 1, int(steps)).to(x) for steps in size)
+        grid = torch.broadcast_tensors(left.lerp(right, across), top.lerp(bottom, down[:, None]))
+        return functional.grid_sample(x[images.long()], torch.stack(grid, -1), mode, align_corners=True)
+
+    for op in (op for op in original.ops if op.kind == "CropAndResize"):
+        mode = op.settings.get("method", "bilinear")
+        fix = (
+            "crop_and_resize samples from corner to corner of each box (y1, x1, y2, x2), not at the centres of bins. "
+            f"Use F.grid_sample with mode={mode!r} and align_corners=True, on the grid of "
+            "torch.linspace(2 * x1 - 1, 2 * x2 - 1, width) and torch.linspace(2 * y1 - 1, 2 * y2 - 1, height)"
+        )
+        yield "resize", fix, partial(crop, op, mode)
 
 
 def _padding(x: Tensor, own: list[int], wanted: Tensor) -> Options:
