@@ -23,6 +23,7 @@ EXAMPLES = {  # arguments, keywords and an input's shape
     "PReLU": (((2, 4, 5),), {}, (2, 2, 4, 5)),
     "ResizeBilinearV1": (((7, 3),), {}, (2, 2, 4, 5)),
     "DepthToSpace": ((2,), {}, (2, 8, 4, 5)),
+    "SpaceToDepth": ((2,), {}, (2, 3, 4, 6)),
 }
 
 

@@ -90,6 +90,14 @@ def test_depth_to_space(block):
     assert_same_bits(run_channels_first(nn.DepthToSpace(block), x), tf.nn.depth_to_space(x, block))
 
 
+@pytest.mark.parametrize("block", [2, 3])
+def test_space_to_depth(block):
+    import tensorflow as tf
+
+    x = normal(2, 6, 12, 2)
+    assert_same_bits(run_channels_first(nn.SpaceToDepth(block), x), tf.nn.space_to_depth(x, block))
+
+
 @pytest.mark.parametrize("module", [nn.SameConv2d(2, 2, 3, 2), nn.SameConvTranspose2d(2, 2, 2, 3), nn.SameAvgPool2d(3)])
 def test_unbatched(module):
     x = torch.from_numpy(normal(2, 5, 4))

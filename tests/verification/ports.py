@@ -39,7 +39,7 @@ class Cnn(Port):
         x = self.bn1(self.conv1(pick(x * 0.5 - 0.25, input_range=x, input_order=x.flip(1) * 0.5 - 0.25)))
         skip = self.max_pool(F.leaky_relu(x, pick(0.3, leaky_slope=0.01), inplace=True))
         x = self.bn2(self.conv2(skip))
-        x = self.conv3(pick(F.relu, no_relu=torch.clone)(x))
+        x = self.conv3(pick(F.relu, no_relu=torch.clone, sine=torch.sin)(x))
         x += pick(skip, no_skip=0)
         x = self.up(self.avg_pool(self.mix(self.lrn(x.relu()))))
         x = pick((0.2 * x + 0.5).clamp(0, 1), hard_sigmoid=F.hardsigmoid(x))

@@ -34,10 +34,17 @@ def test_independent_faults_come_in_one_run(bench):
     assert blamed(report) == [("conv1", "padding"), ("bn2", "epsilon"), ("mix", "lrn"), ("conv4", "depth_to_space")]
 
 
-def test_a_cause_that_does_not_remove_the_error_is_not_named(bench):
+def test_two_faults_on_one_stretch_are_both_named(bench):
     report = bench("cnn").verify("leaky_slope+max_pool")
-    assert blamed(report) == [("conv2", "unknown")]
-    assert "torch runs leaky_relu, max_pool2d; TensorFlow runs LeakyRelu, MaxPool" in report.mismatches[0].fix
+    assert blamed(report) == [("conv2", "activation")]
+    assert "negative_slope=0.3" in report.mismatches[0].fix
+    assert "SameMaxPool2d(3, 2)" in report.mismatches[0].fix
+
+
+def test_a_cause_that_does_not_remove_the_error_is_not_named(bench):
+    report = bench("cnn").verify("sine")
+    assert blamed(report) == [("conv3", "unknown")]
+    assert "torch runs sin; TensorFlow runs Relu" in report.mismatches[0].fix
 
 
 def test_momentum_is_only_a_warning(bench):

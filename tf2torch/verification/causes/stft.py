@@ -1,4 +1,4 @@
-"""tf.signal.stft starts its first frame at the first sample, and pads a short window on the right. Torch centres both."""
+"""tf.signal.stft starts its frames at the first sample, and pads a short window on the right. Torch centres both."""
 
 from __future__ import annotations
 
