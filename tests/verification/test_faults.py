@@ -42,9 +42,9 @@ def test_two_faults_on_one_stretch_are_both_named(bench):
 
 
 def test_a_cause_that_does_not_remove_the_error_is_not_named(bench):
-    report = bench("cnn").verify("sine")
-    assert blamed(report) == [("conv3", "unknown")]
-    assert "torch runs sin; TensorFlow runs Relu" in report.mismatches[0].fix
+    report = bench("cnn").verify("no_lrn")
+    assert blamed(report) == [("mix", "unknown")]
+    assert "Relu, LRN." in report.mismatches[0].fix
 
 
 def test_momentum_is_only_a_warning(bench):
