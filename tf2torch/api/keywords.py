@@ -27,6 +27,7 @@ KEYWORDS = {f"--{name.replace('_', '-')}": name for name in _SWITCHES + _OTHERS}
     "-o": "output",
     "--hint": "hints",
     "--input": "inputs",
+    "--input-tensor": "input_tensors",
     "--optimizer-args": "optimizer",
     "--output-tensor": "outputs",
 }

@@ -67,6 +67,8 @@ def add_record_options(parser: argparse.ArgumentParser, runs: bool = True) -> No
     text = "code that builds the model, if SOURCE holds only weights: package.module:name or file.py:name"
     takes_path(group.add_argument("--tf-model", metavar="SPEC", help=text))
     group.add_argument("--tf-model-args", metavar="JSON", type=json_object, help="arguments for that code")
+    text = "feed a graph at this tensor, and leave out what comes before it; may be repeated"
+    group.add_argument("--input-tensor", dest="input_tensors", metavar="NAME", action="append", help=text)
     text = "a graph's output, where the one found is wrong; may be repeated"
     group.add_argument("--output-tensor", dest="outputs", metavar="NAME", action="append", help=text)
     group.add_argument("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")

@@ -19,6 +19,11 @@ class RecordingOptions:
     signature: str | None = None
     seed: int = 0
     allow_code: bool = False
+    input_tensors: str | Sequence[str] | None = None  # of a graph, to feed in place of what computes them
+
+    @property
+    def fed_tensors(self) -> list[str]:
+        return [self.input_tensors] if isinstance(self.input_tensors, str) else list(self.input_tensors or ())
 
     @property
     def output_tensors(self) -> list[str]:

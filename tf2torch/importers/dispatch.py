@@ -24,8 +24,8 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
         _refuse_unused("a TFLite model", {"--output-tensor": options.outputs, "--input-shape": options.input_shape})
         return tflite.op_graph(checkpoint, options.signature)
 
-    from tf2torch.frontends.tensorflow.inputs import fit_shapes, read_shapes
     from tf2torch.importers.tensorflow.graph_def import infer_types
+    from tf2torch.importers.tensorflow.input_shapes import fit_shapes, read_shapes
     from tf2torch.importers.tensorflow.runtime import quiet_logger
     from tf2torch.importers.tensorflow.sources import find_model
 
@@ -123,7 +123,7 @@ def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | N
     if not options.input_shape:
         return graph
 
-    from tf2torch.frontends.tensorflow.inputs import fit_shapes, read_shapes
+    from tf2torch.importers.tensorflow.input_shapes import fit_shapes, read_shapes
     from tf2torch.importers.tensorflow.program import Input
 
     declared = [Input(name, *graph.type_of(tensor)) for name, tensor in graph.inputs.items()]

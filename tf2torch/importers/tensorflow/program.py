@@ -23,19 +23,39 @@ class RunFailure(Tf2TorchError):
     """The model rejected its input. One of another size may do."""
 
 
+class Grid(NamedTuple):
+    """The floats that a quantised tensor can hold. A stored integer `q` stands for `scale * (q - zero_point)`."""
+
+    dtype: str
+    scale: float
+    zero_point: int
+
+    def encode(self, values: Array) -> Array:
+        limits = np.iinfo(self.dtype)
+        stored: Array = np.clip(np.rint(values / self.scale) + self.zero_point, limits.min, limits.max)
+        return stored.astype(self.dtype)
+
+    def decode(self, stored: Array) -> Array:
+        return np.asarray(self.scale * (stored.astype("float64") - self.zero_point), "float32")
+
+    def nearest(self, values: Array) -> Array:
+        return self.decode(self.encode(values))
+
+
 class Input(NamedTuple):
     name: str
     dtype: str
     shape: PartialShape | None  # None if even the rank is unknown
+    grid: Grid | None = None  # of a float input that the source takes as quantised integers
 
 
 class Runner(Protocol):
     """Runs a program in place of a TensorFlow session."""
 
     is_stateful: bool
-    # What quantisation did in the last run, as relative L2 errors by tensor. A float model has none.
-    floors: dict[str, float]  # to a value, since the last op with weights
-    output_floors: dict[str, float]  # to an output, through the whole model
+    # What quantisation did to each output in the last run, as a relative L2 error by tensor. A float model has none.
+    # The values before the outputs are those of the model without quantisation, so they need no floor.
+    output_floors: dict[str, float]
 
     def run(self, feeds: Mapping[str, Array], see: Callable[[str, Array], None]) -> None:
         """One call, fed by tensor, that shows each value on the data path. Raises RunFailure if it is rejected."""
