@@ -38,6 +38,7 @@ def verify(
     as_is: bool = False,
     trace: PathLike | None = None,
     ema: bool = False,
+    strict: bool = False,
     html: PathLike | None = None,
     force: bool = False,
     **recording: Any,
@@ -48,7 +49,8 @@ def verify(
 
     A copy of the model is verified, in evaluation mode, with the weights that the mapping gives or those in
     the file `weights`. With `as_is`, it keeps its own weights and mode. `html` names a web page to write the
-    report to, which `force` may replace. Other keywords are those of `record`.
+    report to, which `force` may replace. `strict` fails a pass that has a condition, something unchecked, or a
+    choice that no probe took. Other keywords are those of `record`.
     """
     options = RecordingOptions(**recording)
     if model is None:
@@ -76,7 +78,9 @@ def verify(
             fill(ours, list(plan.targets.values()))
         run = stack.enter_context(recorded(checkpoint, trace, options))
         weights_from = "the model's" if as_is else None if weights is None else "the file's"
-        result = compare(ours if as_is else ours.eval(), checkpoint, plan, run, weights_from)
+        result = compare(
+            ours if as_is else ours.eval(), checkpoint, plan, run, weights_from, strict, document.interface
+        )
     result.warnings += warnings
     if not isinstance(model, str) and not as_is and (steps := _steps_left(model, ours)):
         result.warnings.append(f"A copy was verified. Your own model still needs {' and '.join(steps)}.")

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ema", action="store_true", help="take the weights' moving averages")
     options.takes_path(parser.add_argument("--trace", help="use this recording, so that TensorFlow is not needed"))
     add_record_options(parser)
+    parser.add_argument("--strict", action="store_true", help="fail a pass that has a condition or anything untested")
     parser.add_argument("--all", action="store_true", help="list every layer")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options.takes_path(parser.add_argument("--html", metavar="FILE", type=Path, help="also write it as a web page"))

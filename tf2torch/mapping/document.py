@@ -11,6 +11,7 @@ from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem
 from tf2torch.mapping.templates import Template
 from tf2torch.plan.expr import Expr
+from tf2torch.plan.interface import Interface
 
 VERSION = 1
 
@@ -68,6 +69,7 @@ class Document:
     rules: list[Rule] = field(default_factory=list)
     layouts: list[Layout] = field(default_factory=list)
     splits: list[Split] = field(default_factory=list)  # the last that matches a key wins
+    interface: Interface = field(default_factory=Interface)
     problems: list[Problem] = field(default_factory=list)  # rules that could not be read are left out
 
     def all_rules(self) -> list[Rule]:
@@ -91,4 +93,5 @@ class Document:
         self.rules += other.rules
         self.layouts[:0] = other.layouts
         self.splits += other.splits
+        self.interface = self.interface.updated(other.interface)
         self.problems += other.problems

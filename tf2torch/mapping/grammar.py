@@ -22,6 +22,7 @@ from tf2torch.common.specs import (
     Value,
 )
 from tf2torch.mapping.document import VERSION, Document, Layout, Rule, Split
+from tf2torch.mapping.interface_grammar import INTERFACE, read_interface
 from tf2torch.mapping.ops import DTYPE, OPS, Step
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import malformed
@@ -103,6 +104,7 @@ _FILE = Record(
         "blocks": DictOf(_RULES),
         "rules": _RULES,
         "layouts": ListOf(Later(_LAYOUT.schema())),
+        "interface": INTERFACE,
         "tensor_parallel": DictOf(Later(_SPLIT.schema())),
     },
     required=["version"],
@@ -118,6 +120,7 @@ _FILE = Record(
         "numberings": "Tables made from the source: what a pattern captures, numbered from 0 in natural order.",
         "blocks": "Reusable lists of rules. A block may use itself.",
         "layouts": "Alternative rules for different layouts of the source.",
+        "interface": "How the torch model's inputs and outputs are meant to differ from TensorFlow's, for `verify`.",
         "tensor_parallel": "How --tensor-parallel cuts torch modules or keys. * matches anything; the rest stay whole.",
     },
 )
@@ -180,6 +183,7 @@ class Reader:
         document.ignore = fields.get("ignore", [])
         document.undecided = fields.get("undecided", [])
         document.keep = fields.get("keep", [])
+        document.interface = read_interface(fields.get("interface", {}), document.name, self.note)
         document.tables = fields.get("tables", {})
         document.numberings = fields.get("numberings", {})
         document.blocks = {name: self._rules(rules) for name, rules in fields.get("blocks", {}).items()}

@@ -10,6 +10,7 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.text import some
 from tf2torch.frontends.trace import Trace
 from tf2torch.plan import Plan
+from tf2torch.plan.interface import Interface
 from tf2torch.replay.feeding import first_run
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.subject import running
@@ -24,7 +25,15 @@ from tf2torch.verification.swaps import Swap, undo_swaps
 from tf2torch.verification.tape import Tape
 
 
-def compare(model: nn.Module, checkpoint: Checkpoint, plan: Plan, trace: Trace, weights_from: str | None) -> Report:
+def compare(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    trace: Trace,
+    weights_from: str | None,
+    strict: bool = False,
+    declared: Interface | None = None,
+) -> Report:
     """`model` is ours to change. `weights_from` says whose weights it holds, unless they are the plan's."""
     with running(model, checkpoint, trace) as subject:
         flow = subject.flow
@@ -54,7 +63,15 @@ def compare(model: nn.Module, checkpoint: Checkpoint, plan: Plan, trace: Trace, 
             failure = judge_end_to_end(run, outputs, floors, has_faults)
 
     warnings += dict.fromkeys(filter(None, [run.feed.note, *(pair.note for pair in outputs)]))
-    return Report(checkpoint.location, type(model).__name__, [*layers.values()], [*outputs.values()], warnings, failure)
+    return Report(
+        checkpoint.location,
+        type(model).__name__,
+        [*layers.values()],
+        [*outputs.values()],
+        warnings,
+        failure,
+        strict=strict,
+    )
 
 
 def _clip_warning(flow: Flow) -> list[str]:

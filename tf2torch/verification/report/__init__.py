@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from tf2torch.common.text import count
+from tf2torch.verification.report.cause_names import Cause as Cause
+from tf2torch.verification.report.cause_names import CodeCause
+
+if TYPE_CHECKING:
+    from tf2torch.frontends.trace import Choice
 
 Status = Literal["ok", "mismatch", "unchecked"]
-# A fix for one of these changes the torch model's code, and none of its weights.
-CodeCause = Literal[
-    "epsilon", "padding", "stride", "dilation", "pooling", "activation", "resize", "depth_to_space", "lrn"
-]
-Cause = Literal[
-    CodeCause, "layout", "flatten_order", "swapped_weights", "gate_order", "forget_bias", "reset_after", "heads",
-    "groups", "wiring", "input", "training_mode", "weights", "unknown",
-]  # fmt: skip
 
 
 @dataclass
@@ -34,10 +34,26 @@ class Finding:
     axes: tuple[str, str] = ("height", "width")
 
     def as_json(self) -> dict[str, Any]:
-        numbers = {"error": self.error, "floor": self.floor}
-        finite = {name: n if n is not None and math.isfinite(n) else None for name, n in numbers.items()}
+        finite = {"error": _finite(self.error), "floor": _finite(self.floor)}
         names = ("name", "source", "kind", "status", "cause", "fix", "place")
         return {**{name: getattr(self, name) for name in names}, **finite}
+
+
+@dataclass
+class ProbeResult:
+    """How the untouched model did on one input, or on one sequence of calls."""
+
+    description: str
+    status: Literal[Status, "warning"]  # "warning": it differs where a sound port may
+    error: float | None = None  # of its worst output
+    detail: str = ""  # what differed, or why it was not run
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "error": _finite(self.error)}
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 @dataclass(repr=False)
@@ -50,11 +66,35 @@ class Report:
     outputs: list[Finding]
     warnings: list[str]
     failure: str | None = None  # why the torch model could not run to its end
+    interface: Sequence[str] = ()  # the call that was judged, as lines of Python
+    conditions: Sequence[str] = ()  # what a pass rests on that neither names nor shapes settle
+    probes: Sequence[ProbeResult] = ()
+    coverage: Sequence[Choice] = ()
+    proposed_interface: str | None = None  # lines for the mapping, with which the port was seen to pass
+    strict: bool = False
 
     @property
     def ok(self) -> bool:
-        compared = any(layer.status == "ok" for layer in self.layers)
-        return compared and not self.failure and not self.mismatches
+        return self.agrees and not (self.strict and self.gaps)
+
+    @property
+    def agrees(self) -> bool:
+        """Whether it passes without `strict`."""
+        compared = any(output.status == "ok" for output in self.outputs)
+        probes_agree = all(probe.status != "mismatch" for probe in self.probes)
+        return compared and probes_agree and not self.failure and not self.mismatches
+
+    @property
+    def gaps(self) -> list[str]:
+        """What `strict` does not accept."""
+        numbers = {
+            "condition": len(self.conditions),
+            "unchecked layer": sum(layer.status == "unchecked" for layer in self.layers),
+            "unchecked output": sum(output.status == "unchecked" for output in self.outputs),
+            "unchecked probe": sum(probe.status == "unchecked" for probe in self.probes),
+            "uncovered choice": sum(not choice.is_covered for choice in self.coverage),
+        }
+        return [count(number, noun) for noun, number in numbers.items() if number]
 
     @property
     def mismatches(self) -> list[Finding]:
@@ -62,9 +102,11 @@ class Report:
 
     @property
     def weights_are_right(self) -> bool:
-        """Whether it passed, or every cause that was found lies in the torch model's code alone."""
+        """Whether it passed, or all that is wrong lies in the torch model's code or in an undeclared interface."""
+        if self.agrees or self.proposed_interface:
+            return True
         causes = {finding.cause for finding in self.mismatches if finding.cause}
-        return self.ok or (not self.failure and bool(causes) and causes.issubset(get_args(CodeCause)))
+        return not self.failure and bool(causes) and causes.issubset(get_args(CodeCause))
 
     def __bool__(self) -> bool:
         return self.ok
@@ -86,6 +128,12 @@ class Report:
             "outputs": [output.as_json() for output in self.outputs],
             "warnings": self.warnings,
             "failure": self.failure,
+            "interface": list(self.interface),
+            "conditions": list(self.conditions),
+            "probes": [probe.as_json() for probe in self.probes],
+            "coverage": [asdict(choice) for choice in self.coverage],
+            "proposed_interface": self.proposed_interface,
+            "strict": self.strict,
         }
 
     def as_html(self) -> str:

@@ -22,6 +22,8 @@ def verdict(report: Report) -> str:
         line += f"; {count(unchecked, 'output')} unchecked"
     if report.ok:
         return f"PASSED. {line}."
+    if report.agrees:
+        return f"FAILED under --strict: {', '.join(report.gaps)}. {line}."
     if report.mismatches:
         first = report.mismatches[0]
         place = first.name if any(first is layer for layer in report.layers) else _output_label(first)
