@@ -9,12 +9,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
-    arrangements,
     perturb,
     relative_error,
     tensors_in,
@@ -34,17 +35,24 @@ class Match:
     expected: Tensor | None = None  # in torch's arrangement
     actual: Tensor | None = None
     is_main: bool = True  # False for a recurrent layer's final state
+    is_turned: bool = False  # the axes are not in the order that this kind of layer usually has
 
 
 class Call:
+    _last_steps: Any = -1  # the index of each sequence's end, with time first
+
     def __init__(
         self, subject: Subject, unit: MappedModule, args: tuple[Any, ...], kwargs: dict[str, Any], claimed: set[Use]
     ) -> None:
         """`claimed` holds the uses that earlier calls of this run were matched with."""
         self.subject, self.unit, self.flow, self._claimed = subject, unit, subject.flow, claimed
-        self.uses = sorted(unit.uses, key=claimed.__contains__)  # the unclaimed ones first
         self._args, self._kwargs = args, kwargs
         self.input: Tensor = next(tensor for _, tensor in tensors_in([args, kwargs]))
+        self.uses = sorted(unit.uses, key=claimed.__contains__)  # the unclaimed ones first
+        if unit.folded and unit.folded.spans[0].inputs and unit.uses[0].spans[0].inputs:
+            step = math.prod(self.flow.shapes[unit.uses[0].spans[0].inputs[0]])
+            if self.input.numel() > step * math.sqrt(len(unit.uses)):  # nearer to all the steps than to one
+                self.uses.insert(0, unit.folded)
         self.raised: Exception | None = None
         self.output = self.run(self.input)
 
@@ -59,7 +67,7 @@ class Call:
 
         def swap(argument: Any) -> Any:
             if argument is self.input:
-                return value
+                return value.clone() if self.unit.may_have_effects else value
             if isinstance(argument, tuple) and not hasattr(argument, "_fields"):
                 return tuple(map(swap, argument))
             is_float = isinstance(argument, Tensor) and argument.is_floating_point() and value.is_floating_point()
@@ -68,10 +76,21 @@ class Call:
         runner = module or self.unit.variant()
         try:
             forward = runner.forward if isinstance(runner, nn.Module) else runner
-            return forward(*map(swap, self._args), **{name: swap(given) for name, given in self._kwargs.items()})
+            kwargs = {name: swap(given) for name, given in self._kwargs.items()}
+            return self._apply(forward, *map(swap, self._args), **kwargs)
         except Exception as error:  # a wrong guess, or the user's layer on a wrong input
             self.raised = self.raised or error
             return None
+
+    def _apply(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    def results(self, output: Any) -> list[Tensor]:
+        return [] if output is None else results_of(self.unit.module, output)
+
+    def returned(self, output: Any) -> Any:
+        """An output of `run`, in the form that the model expects from its layer."""
+        return output
 
     @cached_property
     def floor(self) -> float:
@@ -90,10 +109,10 @@ class Call:
         if narrow is None or not value.is_floating_point():
             return epsilon
         wide = self.unit.variant(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
-        errors, results = [epsilon], results_of(module, narrow)
+        errors, results = [epsilon], self.results(narrow)
         for seed in range(1 if results and min(result.numel() for result in results) >= _FEW else 4):
             if (exact := self.run(perturb(value.double(), epsilon, seed), wide)) is not None:
-                errors += map(relative_error, results, results_of(module, exact))
+                errors += map(relative_error, results, self.results(exact))
         # A layer that is random, or that gives NaN, has no floor to hide behind.
         return max(error for error in errors if error <= 1000 * epsilon)
 
@@ -103,7 +122,7 @@ class Call:
 
     def match(self, output: Any, use: Use) -> Match:
         """The first of TensorFlow's values that the output equals; failing that, the one that it should equal."""
-        results = [] if output is None else results_of(self.unit.module, output)
+        results = self.results(output)
         options: list[Match] = []
         for option in self._options(results, use):
             if option.error <= self.tolerance:
@@ -125,36 +144,45 @@ class Call:
             if not (value.is_floating_point() or value.is_complex()):
                 continue
             for result in results:
-                for expected in arrangements(value, result.shape, self.unit.channels_first):
-                    expected = expected.contiguous()
-                    yield Match(relative_error(result, expected), expected, result, result is results[0])
+                for number, arranged in enumerate(self.unit.arrangements(value, result.shape)):
+                    expected = self._visible(arranged).contiguous()
+                    yield Match(relative_error(result, expected), expected, result, result is results[0], number > 0)
+
+    def _visible(self, value: Tensor) -> Tensor:
+        """The part of TensorFlow's value that this call can know."""
+        return value
 
     def with_result(self, output: Any, match: Match) -> Any:
         """The output with TensorFlow's value in it, so that what follows starts clean."""
         if match.expected is None:
             return output
         value = match.expected.to(self.input.dtype if match.actual is None else match.actual.dtype, copy=True)
+        if match.actual is not None and match.actual.shape == value.shape:
+            value = torch.empty_like(match.actual).copy_(value)  # the model may count on its strides
         if isinstance(self.unit.module, nn.RNNBase) and output is not None:
-            return _recurrent_output(self.unit.module, output, value, match.is_main)
+            return self._recurrent_output(self.unit.module, output, value, match.is_main)
+        if len(results := self.results(output)) == 2:
+            sequence, last = results
+            if match.actual is None or match.actual.shape != value.shape or sequence[:, -1].shape != last.shape:
+                return output
+            new = value if match.is_main else torch.cat([sequence[:, :-1], value[:, None]], dim=1)
+            return tree_map_only(Tensor, lambda t: new if t is sequence else new[:, -1] if t is last else t, output)
         if isinstance(output, tuple | list) and output and output[0] is match.actual and not hasattr(output, "_fields"):
             return type(output)([value, *output[1:]])
         return value if output is None or isinstance(output, Tensor) else output
 
-
-def _recurrent_output(module: nn.RNNBase, output: Any, value: Tensor, is_sequence: bool) -> Any:
-    """The sequence's ends and the final states are the same numbers, and the model may read either."""
-    sequence, state = output
-    if not isinstance(sequence, Tensor) or (is_sequence and value.shape != sequence.shape):
-        return output
-    sequence, hidden = (
-        value if is_sequence else sequence.clone(),
-        (state[0] if isinstance(state, tuple) else state).clone(),
-    )
-    directions = 1 + module.bidirectional
-    steps = sequence.movedim(1 if module.batch_first and sequence.ndim == 3 else 0, 0).chunk(directions, dim=-1)
-    for direction, half in enumerate(steps):
-        end = half[0 if direction else -1]
-        if not is_sequence:
-            end.copy_(value.chunk(directions, dim=-1)[direction])
-        hidden[direction - directions] = end
-    return sequence, (hidden, *state[1:]) if isinstance(state, tuple) else hidden
+    def _recurrent_output(self, module: nn.RNNBase, output: Any, value: Tensor, is_sequence: bool) -> Any:
+        """The sequence's ends and the final states are the same numbers, and the model may read either."""
+        sequence, state = output
+        if value.shape != self.results(output)[0 if is_sequence else 1].shape:
+            return output
+        sequence = value if is_sequence else sequence.clone()
+        hidden = (state[0] if isinstance(state, tuple) else state).clone()
+        directions = 1 + module.bidirectional
+        steps = sequence.movedim(1 if module.batch_first and sequence.ndim == 3 else 0, 0).chunk(directions, dim=-1)
+        for direction, half in enumerate(steps):
+            end = 0 if direction else self._last_steps
+            if not is_sequence:
+                half[end] = value.chunk(directions, dim=-1)[direction]
+            hidden[direction - directions] = half[end]
+        return sequence, (hidden, *state[1:]) if isinstance(state, tuple) else hidden

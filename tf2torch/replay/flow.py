@@ -31,7 +31,7 @@ class Span:
 class Flow:
     def __init__(self, trace: Trace, paths: Mapping[str, str], device: torch.device) -> None:
         """`paths` translates the trace's weights to the source's."""
-        self.trace, self.shapes, self.paths = trace, trace.shapes, paths
+        self.trace, self.shapes, self.paths = trace, dict(trace.shapes), paths
         self.weights = {op: frozenset(paths[weight] for weight in op.weights) for op in trace.ops}
         self.position = {op: number for number, op in enumerate(trace.ops)}
         self.producer = {value: op for op in trace.ops for value in op.outputs}
@@ -43,9 +43,12 @@ class Flow:
             for path in self.weights[op]:
                 self.users.setdefault(path, []).append(op)
         self._device = device
+        self._stacks: dict[str, tuple[str, ...]] = {}
         self.value = lru_cache(maxsize=4)(self._read)  # never changed in place
 
     def _read(self, name: str) -> Tensor:
+        if name in self._stacks:
+            return torch.stack([self._read(step) for step in self._stacks[name]], dim=1)
         value = torch.from_numpy(self.trace.read(name)).to(self._device)
         return value if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool else value.long()
 
@@ -72,6 +75,23 @@ class Flow:
                     queued.add(following)
                     heapq.heappush(pending, following)
         return spans
+
+    def folded(self, spans: list[Span]) -> Span:
+        """The uses of a layer as one, along a time axis. Keras 3's TimeDistributed runs its layer once for each step."""
+        inputs, outputs = ([getattr(span, side) for span in spans] for side in ("inputs", "outputs"))
+        return Span(spans[0].ops, list(self._stacked(inputs)), list(self._stacked(outputs)))
+
+    def _stacked(self, candidates: list[list[str]]) -> Iterator[str]:
+        for steps in zip(*candidates, strict=False):
+            first, shape = steps[0], self.shapes[steps[0]]
+            if len(set(steps)) == 1:
+                yield first
+            elif shape and all(self.shapes[step] == shape for step in steps):
+                name = f"{first} to {steps[-1]}"
+                self._stacks[name], self.shapes[name] = steps, (shape[0], len(steps), *shape[1:])
+                if first in self.producer:
+                    self.producer[name] = self.producer[first]
+                yield name
 
     def _span(self, ops: list[DataOp]) -> Span:
         inside = {value for op in ops for value in op.outputs}

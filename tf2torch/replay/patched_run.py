@@ -7,18 +7,20 @@ rounding does not pile up, independent faults all show, and nothing downstream o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.frontends.torch.recorder import Recorder
 from tf2torch.replay.call import Call
-from tf2torch.replay.measure import tensors_in
+from tf2torch.replay.measure import shapes_in, tensors_in
+from tf2torch.replay.sequences import LoopCall, PackedCall, Step, recorded_steps, unpacked
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use, results_of
 
@@ -71,19 +73,46 @@ def run_patched(subject: Subject, feed: Feed, patcher: Patcher, recorder: Record
     """`patcher` decides each call that can be compared with TensorFlow. `recorder` sees what runs between those."""
     called: dict[MappedModule, None] = {}
     claimed: set[Use] = set()
+    loops: dict[MappedModule, list[Step]] = {}
+    paused: Callable[[], AbstractContextManager[None]] = recorder.paused if recorder else nullcontext
 
     def on_call(unit: MappedModule, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         called.setdefault(unit)
-        is_packed = any(isinstance(argument, PackedSequence) for argument in args)
-        if not unit.can_run_alone or unit.name in subject.unpatched or is_packed or not any(tensors_in([args, kwargs])):
-            # In training mode a layer would update its statistics, so a copy of it runs.
-            is_changing = unit.module.training and not unit.has_units_inside
-            return (unit.variant().forward if is_changing else forward)(*args, **kwargs)
-        with recorder.paused() if recorder else nullcontext():
-            call = Call(subject, unit, args, kwargs, claimed)
+        if unit.module.training and not unit.has_units_inside:
+            forward = unit.variant().forward  # the layer itself would update its statistics
+        if not unit.can_run_alone or unit.name in subject.unpatched or not any(tensors_in([args, kwargs])):
+            return forward(*args, **kwargs)
+        if unit.is_cell and unit.uses[0].is_loop:
+            return on_step(unit, Step(args, kwargs, forward(*args, **kwargs)))
+        if any(isinstance(argument, PackedSequence) for argument in (*args, *kwargs.values())):
+            if not args or not isinstance(unit.module, nn.RNNBase):
+                return forward(*args, **kwargs)
+            padded, lengths = unpacked(args[0], unit, subject.flow)
+            return patched(partial(PackedCall, args[0], lengths), unit, (padded, *args[1:]), kwargs)
+        output = patched(Call, unit, args, kwargs)
+        if unit.may_have_effects:  # only copies of it have run so far
+            with paused(), suppress(Exception):
+                forward(*args, **kwargs)
+        return output
+
+    def on_step(unit: MappedModule, step: Step) -> Any:
+        if not step.args or step.args[0].ndim != 2:
+            return step.output
+        (steps := loops.setdefault(unit, [])).append(step)
+        if len(steps) != recorded_steps(unit, subject.flow, *step.args[0].shape):
+            return step.output
+        sequence, first = torch.stack([done.args[0] for done in loops.pop(unit)], dim=1), steps[0]
+        return patched(partial(LoopCall, steps), unit, (sequence, *first.args[1:]), first.kwargs)
+
+    def patched(new_call: Callable[..., Call], unit: MappedModule, args: Any, kwargs: Any) -> Any:
+        with paused():
+            call = new_call(subject, unit, args, kwargs, claimed)
             output = patcher(call).output
+            if unit.keeps_shape and call.output is not None and shapes_in(output) != shapes_in(call.output):
+                output = call.output
             if output is None:
                 raise call.raised or StopRun
+            output = call.returned(output)
             if recorder:
                 labels = (f"the output of {unit.name}", f"the final states of {unit.name}")
                 for result, label in zip(results_of(unit.module, output), labels, strict=False):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, Ops
+from tf2torch.common.boxes import Shape
+from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, WHILE, Ops
 from tf2torch.plan import Target
 from tf2torch.recipes.registry import traits_of
 from tf2torch.replay.channels import ChannelGroup, input_channels, output_parts
 from tf2torch.replay.flow import Flow, Span
-from tf2torch.replay.measure import arrangements, tensors_in
+from tf2torch.replay.measure import arrangements, tensors_in, usual_arrangement
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -27,6 +30,11 @@ class Use:
 
     spans: list[Span]
 
+    @property
+    def is_loop(self) -> bool:
+        """Whether the weights act inside a loop, of which only the ends are recorded."""
+        return any(op.kind in WHILE for op in self.spans[0].ops)
+
 
 @dataclass(frozen=True, eq=False)
 class MappedModule:
@@ -37,6 +45,9 @@ class MappedModule:
     parts: list[ChannelGroup] | None = None
     inputs: list[int] | None = None
     uses: list[Use] = field(default_factory=list)
+    folded: Use | None = None  # all of its uses as one, for a model that runs them in one batch
+    keeps_shape: bool = False  # a patch may not change the shape of its output
+    keeps_axes: bool = False  # its values must agree in the usual order of axes
 
     @property
     def paths(self) -> frozenset[str]:
@@ -66,6 +77,15 @@ class MappedModule:
         return traits_of(self.module).is_one_op
 
     @property
+    def is_recurrent(self) -> bool:
+        return traits_of(self.module).is_recurrent
+
+    @property
+    def may_have_effects(self) -> bool:
+        """Whether it is the user's own code, which may keep state or write to its input."""
+        return not type(self.module).forward.__module__.startswith(("torch.", "tf2torch.nn."))
+
+    @property
     def signature(self) -> object:
         """Equal for units whose weights could be swapped without a shape error."""
         return tuple((name, target.value.shape) for name, target in self.targets.items())
@@ -73,6 +93,12 @@ class MappedModule:
     def expected_values(self, use: Use, flow: Flow) -> Iterator[Tensor]:
         """What TensorFlow may call this unit's output, nearest first, with torch's channels but its own axes."""
         if not self.parts:
+            merge = use.spans[0].ops[-1]
+            shapes = [flow.shapes.get(name) for name in merge.inputs]
+            is_merged = merge.kind != "ConcatV2" and len(shapes) == 2 and shapes[0] and shapes[0] == shapes[1]
+            if is_merged and not merge.weights and getattr(self.module, "bidirectional", False):
+                # TensorFlow adds or multiplies the two directions, which torch returns side by side.
+                yield torch.cat([flow.value(name) for name in merge.inputs], dim=-1)
             yield from map(flow.value, use.spans[0].outputs)
             return
         size = max(max(part.positions) for part in self.parts) + 1
@@ -102,14 +128,19 @@ class MappedModule:
                 value = pick(value, self.inputs)
             if value is None or value.is_floating_point() != actual.is_floating_point():
                 continue
-            arranged = list(zip(arrangements(value, actual.shape, self.channels_first), range(3), strict=False))
+            arranged = list(islice(self.arrangements(value, actual.shape), 3))
+            if not arranged and use is self.folded and value.ndim == actual.ndim + 1 and self.channels_first:
+                value = value.flatten(0, 1)
             if not arranged and value.ndim == actual.ndim:
-                arranged = [(value.movedim(-1, 1) if self.channels_first and value.ndim > 2 else value, 0)]
-            yield from (option.to(actual.dtype) for option, _ in arranged)
+                arranged = [usual_arrangement(value, self.channels_first)]
+            yield from (option.to(actual.dtype) for option in arranged)
+
+    def arrangements(self, value: Tensor, shape: Shape) -> Iterator[Tensor]:
+        return islice(arrangements(value, shape, self.channels_first), 1 if self.keeps_axes else None)
 
     def variant(self, change: Callable[[Tensor], Tensor] | None = None, /, **settings: Any) -> Any:
         """A throw-away copy that shares the weights, with other settings or other tensors."""
-        return _variant(self.module, change, settings)
+        return _variant(self.module, change, settings, self.may_have_effects)
 
 
 def pick(value: Tensor, channels: list[int]) -> Tensor | None:
@@ -118,17 +149,20 @@ def pick(value: Tensor, channels: list[int]) -> Tensor | None:
     return value[..., channels] if value.ndim and value.shape[-1] > max(channels) else None
 
 
-def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, settings: Mapping[str, Any]) -> Any:
+def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, settings: Mapping[str, Any], has_state: bool = False) -> Any:
     twin = object.__new__(type(module))
     state = vars(twin)
     state.update({name: value for name, value in vars(module).items() if name != "forward"})
     for store in ("_parameters", "_buffers"):
         state[store] = {n: change(t) if change and t is not None else t for n, t in state[store].items()}
-    if module.training:  # running it would update its statistics
+    if has_state:
+        state.update({name: copy(value) for name, value in state.items() if type(value) in (list, dict)})
+        state.update({name: value.clone() for name, value in state.items() if isinstance(value, Tensor)})
+    if has_state or module.training:  # running it would update its statistics
         state["_buffers"] = {name: t if t is None else t.clone() for name, t in state["_buffers"].items()}
     state["_modules"] = {
         name: child
-        and _variant(child, change, {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")})
+        and _variant(child, change, {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")}, has_state)
         for name, child in state["_modules"].items()
     }
     for name, value in settings.items():
@@ -169,7 +203,10 @@ def locate(unit: MappedModule, flow: Flow) -> MappedModule:
     uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
     if isinstance(module, nn.Embedding):  # a table that TensorFlow adds whole has no lookup to compare
         uses = [use for use in uses if use.spans[0].ops[0].kind in _LOOKS_UP]
-    return replace(unit, parts=parts, inputs=inputs, uses=uses)
+    folded = None
+    if len(uses) > 1:
+        folded = Use([flow.folded([use.spans[part] for use in uses]) for part in range(len(groups))])
+    return replace(unit, parts=parts, inputs=inputs, uses=uses, folded=folded)
 
 
 def _owner(key: str, modules: Mapping[str, nn.Module]) -> str:
@@ -188,5 +225,8 @@ def results_of(module: nn.Module, output: Any) -> list[Tensor]:
     """The tensors of an output that TensorFlow's layer may have returned, the main one first."""
     tensors = [tensor for _, tensor in tensors_in(output)]
     if isinstance(module, nn.RNNBase):  # without return_sequences, Keras gives the last layer's final states
-        return [tensors[0], torch.cat(list(tensors[1][-1 - module.bidirectional :]), dim=-1)]
+        hidden = next(tensors_in(output[1]))[1]
+        return [tensors[0], torch.cat(list(hidden[-1 - module.bidirectional :]), dim=-1)]
+    if traits_of(module).is_recurrent and len(tensors) > 1 and tensors[0].ndim > tensors[1].ndim:
+        return tensors[:2]
     return tensors[:1]
