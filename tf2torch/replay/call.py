@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
+    arrangements,
     perturb,
     relative_error,
     tensors_in,
@@ -35,7 +36,6 @@ class Match:
     expected: Tensor | None = None  # in torch's arrangement
     actual: Tensor | None = None
     is_main: bool = True  # False for a recurrent layer's final state
-    is_turned: bool = False  # the axes are not in the order that this kind of layer usually has
 
 
 class Call:
@@ -144,9 +144,11 @@ class Call:
             if not (value.is_floating_point() or value.is_complex()):
                 continue
             for result in results:
-                for number, arranged in enumerate(self.unit.arrangements(value, result.shape)):
+                for arranged in arrangements(value, result.shape, self.unit.channels_first):
                     expected = self._visible(arranged).contiguous()
-                    yield Match(relative_error(result, expected), expected, result, result is results[0], number > 0)
+                    if limits := use.limits:
+                        expected = _before_clipping(expected, result, *limits)
+                    yield Match(relative_error(result, expected), expected, result, result is results[0])
 
     def _visible(self, value: Tensor) -> Tensor:
         """The part of TensorFlow's value that this call can know."""
@@ -186,3 +188,9 @@ class Call:
                 half[end] = value.chunk(directions, dim=-1)[direction]
             hidden[direction - directions] = half[end]
         return sequence, (hidden, *state[1:]) if isinstance(state, tuple) else hidden
+
+
+def _before_clipping(clipped: Tensor, actual: Tensor, low: float, high: float) -> Tensor:
+    """TensorFlow's value before a fused activation. Any number beyond a limit may have been clipped to it."""
+    is_beyond = ((clipped <= low) & (actual < low)) | ((clipped >= high) & (actual > high))
+    return torch.where(is_beyond, actual.to(clipped.dtype), clipped)

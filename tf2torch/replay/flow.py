@@ -42,14 +42,14 @@ class Flow:
                 self.consumers.setdefault(value, []).append(op)
             for path in self.weights[op]:
                 self.users.setdefault(path, []).append(op)
-        self._device = device
+        self.device = device
         self._stacks: dict[str, tuple[str, ...]] = {}
         self.value = lru_cache(maxsize=4)(self._read)  # never changed in place
 
     def _read(self, name: str) -> Tensor:
         if name in self._stacks:
             return torch.stack([self._read(step) for step in self._stacks[name]], dim=1)
-        value = torch.from_numpy(self.trace.read(name)).to(self._device)
+        value = torch.from_numpy(self.trace.read(name)).to(self.device)
         return value if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool else value.long()
 
     def spans(self, paths: Collection[str]) -> list[Span]:
@@ -77,7 +77,7 @@ class Flow:
         return spans
 
     def folded(self, spans: list[Span]) -> Span:
-        """The uses of a layer as one, along a time axis. Keras 3's TimeDistributed runs its layer once for each step."""
+        """The uses of a layer as one, along a time axis. Keras 3's TimeDistributed has a use for each step."""
         inputs, outputs = ([getattr(span, side) for span in spans] for side in ("inputs", "outputs"))
         return Span(spans[0].ops, list(self._stacked(inputs)), list(self._stacked(outputs)))
 
@@ -120,6 +120,13 @@ class Flow:
             fresh = [later for op in users for later in op.outputs if later not in seen]
             seen.update(dict.fromkeys(fresh))
             pending.extend(fresh)
+
+    def reached_from(self, paths: Collection[str], through: Collection[str]) -> tuple[set[str], set[str]]:
+        """The values that these weights lead to, and the weights that are met on the way or end it."""
+        users = [op for path in paths for op in self.users.get(path, [])]
+        reached = set(self.downstream([value for op in users for value in op.outputs], through))
+        later = [op for value in reached for op in self.consumers.get(value, [])]
+        return reached, {path for op in (*users, *later) for path in self.weights[op]}
 
     def ops_before(self, values: Iterable[str]) -> list[DataOp]:
         """The ops without weights that lead to these values, nearest first."""

@@ -46,11 +46,10 @@ def arrangements(value: Tensor, shape: Shape, channels_first: bool) -> Iterator[
     axes = tuple(range(value.ndim))
     moved = _channels_first_order(value.ndim)
     usual = [moved, axes] if channels_first else [axes, moved]
+    framed = []
     if value.ndim > 3:  # behind a time axis, which may be folded into the batch either way round
         framed = [(0, 1, axes[-1], *axes[2:-1]), (1, 0, axes[-1], *axes[2:-1]), (1, 0, *axes[2:])]
         usual = [*usual[:1], *framed[:1], *usual[1:]] if channels_first else usual
-    else:
-        framed = []
     seen = set()
     others = list(permutations(axes)) if value.ndim <= 5 else []
     for merging, orders in ((False, usual), (True, usual), (False, others), (True, [*framed, *others[:24]])):
@@ -91,10 +90,6 @@ def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
     for key, inner in items:
         yield from tensors_in(inner, f"{name}.{key}" if name else str(key))
-
-
-def shapes_in(value: Any) -> list[Shape]:
-    return [tuple(tensor.shape) for _, tensor in tensors_in(value)]
 
 
 def difference_map(

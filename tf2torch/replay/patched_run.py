@@ -18,8 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.frontends.torch.recorder import Recorder
+from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.replay.call import Call
-from tf2torch.replay.measure import shapes_in, tensors_in
+from tf2torch.replay.measure import tensors_in
 from tf2torch.replay.sequences import LoopCall, PackedCall, Step, recorded_steps, unpacked
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use, results_of
@@ -70,7 +71,10 @@ class StopRun(BaseException):
 
 
 def run_patched(subject: Subject, feed: Feed, patcher: Patcher, recorder: Recorder | None = None) -> PatchedRun:
-    """`patcher` decides each call that can be compared with TensorFlow. `recorder` sees what runs between those."""
+    """`patcher` decides each call that can be compared with TensorFlow. `recorder` sees what runs between those.
+
+    A model that keeps state is left as it was, so that the same call can be run again.
+    """
     called: dict[MappedModule, None] = {}
     claimed: set[Use] = set()
     loops: dict[MappedModule, list[Step]] = {}
@@ -108,8 +112,6 @@ def run_patched(subject: Subject, feed: Feed, patcher: Patcher, recorder: Record
         with paused():
             call = new_call(subject, unit, args, kwargs, claimed)
             output = patcher(call).output
-            if unit.keeps_shape and call.output is not None and shapes_in(output) != shapes_in(call.output):
-                output = call.output
             if output is None:
                 raise call.raised or StopRun
             output = call.returned(output)
@@ -120,7 +122,7 @@ def run_patched(subject: Subject, feed: Feed, patcher: Patcher, recorder: Record
         return output
 
     try:
-        with intercepting(subject.units, on_call):
+        with keeping_state(subject.model), intercepting(subject.units, on_call):
             output = feed.call(subject.model, recorder)
     except Tf2TorchError:
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.frontends.trace import Trace, fingerprint
 from tf2torch.replay.flow import Flow
-from tf2torch.replay.units import MappedModule
+from tf2torch.replay.units import MappedModule, locate
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Subject:
     units: Sequence[MappedModule] = ()
     unpatched: frozenset[str] = frozenset()  # the names of units that are left to run as they are
     fixed_floor: float | None = None  # stands for every layer's noise floor, which costs several runs to measure
+
+    def for_trace(self, trace: Trace) -> Subject:
+        """The same model and mapping, against another recorded call of the source."""
+        flow = Flow(trace, self.flow.paths, self.flow.device)
+        return replace(self, flow=flow, units=[locate(unit, flow) for unit in self.units], unpatched=frozenset())
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tf2torch.common.boxes import Shape
-from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, WHILE, Ops
+from tf2torch.graph.op_table import CONTRACTS, LOOKS_UP_ROWS, RECURRENT, WHILE, Ops
 from tf2torch.plan import Target
 from tf2torch.recipes.registry import traits_of
 from tf2torch.replay.channels import ChannelGroup, input_channels, output_parts
@@ -20,6 +20,7 @@ from tf2torch.replay.flow import Flow, Span
 from tf2torch.replay.measure import arrangements, tensors_in, usual_arrangement
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LIMITS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LOOKS_UP = Ops(LOOKS_UP_ROWS, CONTRACTS)  # a product with one-hot rows is a lookup too
 
@@ -33,7 +34,14 @@ class Use:
     @property
     def is_loop(self) -> bool:
         """Whether the weights act inside a loop, of which only the ends are recorded."""
-        return any(op.kind in WHILE for op in self.spans[0].ops)
+        return any(op.kind in WHILE or op.kind in RECURRENT for op in self.spans[0].ops)
+
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        """The range of an activation that is fused into the layer's last op, so that no value lies between them."""
+        settings = self.spans[0].ops[-1].settings
+        fused = [settings.get("fused_activation_function"), *settings.get("fused_ops", ())]
+        return next((_LIMITS[name] for name in (str(name).upper() for name in fused) if name in _LIMITS), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +54,6 @@ class MappedModule:
     inputs: list[int] | None = None
     uses: list[Use] = field(default_factory=list)
     folded: Use | None = None  # all of its uses as one, for a model that runs them in one batch
-    keeps_shape: bool = False  # a patch may not change the shape of its output
-    keeps_axes: bool = False  # its values must agree in the usual order of axes
 
     @property
     def paths(self) -> frozenset[str]:
@@ -75,10 +81,6 @@ class MappedModule:
     @property
     def is_stock(self) -> bool:
         return traits_of(self.module).is_one_op
-
-    @property
-    def is_recurrent(self) -> bool:
-        return traits_of(self.module).is_recurrent
 
     @property
     def may_have_effects(self) -> bool:
@@ -128,15 +130,12 @@ class MappedModule:
                 value = pick(value, self.inputs)
             if value is None or value.is_floating_point() != actual.is_floating_point():
                 continue
-            arranged = list(islice(self.arrangements(value, actual.shape), 3))
+            arranged = list(islice(arrangements(value, actual.shape, self.channels_first), 3))
             if not arranged and use is self.folded and value.ndim == actual.ndim + 1 and self.channels_first:
                 value = value.flatten(0, 1)
             if not arranged and value.ndim == actual.ndim:
                 arranged = [usual_arrangement(value, self.channels_first)]
             yield from (option.to(actual.dtype) for option in arranged)
-
-    def arrangements(self, value: Tensor, shape: Shape) -> Iterator[Tensor]:
-        return islice(arrangements(value, shape, self.channels_first), 1 if self.keeps_axes else None)
 
     def variant(self, change: Callable[[Tensor], Tensor] | None = None, /, **settings: Any) -> Any:
         """A throw-away copy that shares the weights, with other settings or other tensors."""
@@ -149,7 +148,9 @@ def pick(value: Tensor, channels: list[int]) -> Tensor | None:
     return value[..., channels] if value.ndim and value.shape[-1] > max(channels) else None
 
 
-def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, settings: Mapping[str, Any], has_state: bool = False) -> Any:
+def _variant(
+    module: nn.Module, change: Callable[[Tensor], Tensor] | None, settings: Mapping[str, Any], has_state: bool
+) -> Any:
     twin = object.__new__(type(module))
     state = vars(twin)
     state.update({name: value for name, value in vars(module).items() if name != "forward"})
@@ -160,11 +161,10 @@ def _variant(module: nn.Module, change: Callable[[Tensor], Tensor] | None, setti
         state.update({name: value.clone() for name, value in state.items() if isinstance(value, Tensor)})
     if has_state or module.training:  # running it would update its statistics
         state["_buffers"] = {name: t if t is None else t.clone() for name, t in state["_buffers"].items()}
-    state["_modules"] = {
-        name: child
-        and _variant(child, change, {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")}, has_state)
-        for name, child in state["_modules"].items()
-    }
+    state["_modules"] = children = dict(state["_modules"])
+    for name, child in children.items():
+        inner = {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(f"{name}.")}
+        children[name] = None if child is None else _variant(child, change, inner, has_state)
     for name, value in settings.items():
         if "." not in name:
             next((state[store] for store in ("_parameters", "_buffers") if name in state[store]), state)[name] = value

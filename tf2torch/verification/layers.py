@@ -17,6 +17,7 @@ from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, run_patched
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use
 from tf2torch.verification.diagnosis import Diagnoser
+from tf2torch.verification.incomparable import incomparable_layers
 from tf2torch.verification.outputs import judge_outputs
 from tf2torch.verification.report import Finding, Status
 
@@ -52,14 +53,20 @@ class LayerChecker:
         self._diagnoser = diagnoser
         self._findings: dict[MappedModule, Finding] = {}
         self._fed_as: dict[MappedModule, list[MappedModule]] = {}
+        self._has_reshaped = False
 
     def result(self, run: PatchedRun) -> CheckedRun:
+        if run.failure and self._has_reshaped:  # the patch is at fault, and the model may well run without it
+            run = replace(run, failure=None)
         return CheckedRun(run, self._findings, judge_outputs(run, self._diagnoser), self._fed_as)
 
     def __call__(self, call: Call) -> Patch:
         finding = _new_finding(call.unit)
         earlier = self._findings.setdefault(call.unit, finding)
         patch = self._check(call, finding)
+        if call.output is not None and patch.output is not None:
+            pairs = zip(call.results(call.output), call.results(patch.output), strict=False)
+            self._has_reshaped |= any(own.shape != patched.shape for own, patched in pairs)
         is_worse = (_SEVERITY[finding.status], finding.error or 0) > (_SEVERITY[earlier.status], earlier.error or 0)
         if is_worse and earlier.status != "mismatch":
             self._findings[call.unit] = finding
@@ -165,30 +172,13 @@ def _is_used_elsewhere(call: Call, use: Use) -> bool:
 
 
 def without_incomparable_layers(checked: CheckedRun) -> CheckedRun:
-    """Check again without patching right layers whose own outputs TensorFlow never has.
-
-    Examples are a cell in a loop, and an output that is cropped later.
-    """
-    if not any(checked.findings[unit].error == math.inf or unit.is_cell for unit in checked.with_status("mismatch")):
-        return checked
+    """Check again without patching the layers whose values a right port need not share with TensorFlow."""
+    outputs = {pair.source: finding.error for pair, finding in checked.outputs.items()}
+    errors = {unit: finding.error for unit, finding in checked.findings.items()}
     subject, feed = checked.run.subject, checked.run.feed
-    checker, skipped = LayerChecker(), set[MappedModule]()
-
-    def lenient(call: Call) -> Patch:
-        if call.unit.is_cell or call.unit in skipped or _has_no_counterpart(call):
-            skipped.add(call.unit)
-            return Patch(call.output)
-        return checker(call)
-
-    layers = judge_layers(checker.result(run_patched(subject, feed, lenient)))
-    sound = frozenset(unit.name for unit in skipped if layers[unit].status == "ok")
-    return check(replace(subject, unpatched=sound), feed) if sound else checked
-
-
-def _has_no_counterpart(call: Call) -> bool:
-    if call.output is None or call.match(call.output, call.uses[0]).error < math.inf:
-        return False
-    return all(call.match(call.output, use).error > call.tolerance for use in call.uses[1:])
+    if names := incomparable_layers(checked.run, {**errors, **outputs}):
+        checked = check(replace(subject, unpatched=subject.unpatched | names), feed)
+    return checked
 
 
 def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
@@ -200,17 +190,14 @@ def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
     for unit, finding in layers.items():
         if unit in direct:
             continue
-        users = [op for path in unit.paths for op in flow.users.get(path, [])]
-        reached = set(flow.downstream([value for op in users for value in op.outputs], through=passable))
-        later_ops = [op for value in reached for op in flow.consumers.get(value, [])]
-        met = {path for op in (*users, *later_ops) for path in flow.weights[op]}
+        reached, met = flow.reached_from(unit.paths, through=passable)
         evidence = [later for other, later in direct.items() if other.paths & met]
         evidence += [later for pair, later in checked.outputs.items() if pair.value in reached]
         if evidence and not unit.is_padded and all(later.status == "ok" for later in evidence):
             worst = max(evidence, key=lambda later: later.error or 0)
             finding.status, finding.error, finding.floor = "ok", worst.error, worst.floor
         else:
-            finding.fix = _why_unchecked(unit, run) if users else "the recorded run does not use its weights."
+            finding.fix = _why_unchecked(unit, run) if met else "the recorded run does not use its weights."
     return layers
 
 
@@ -219,6 +206,8 @@ def _why_unchecked(unit: MappedModule, run: PatchedRun) -> str:
         return "the mapping pads its outputs with channels that TensorFlow does not have."
     if unit not in run.called:
         return "the torch model never calls it." if run.is_complete else "the torch model did not get this far."
+    if unit.name in run.subject.unpatched:
+        return "its values cannot be lined up with TensorFlow's, and what it leads to did not pass."
     if unit.is_stock and not unit.uses:
         return "its tensors come from different TensorFlow layers. Check the mapping."
     return "it cannot be run alone, and what it leads to did not pass."

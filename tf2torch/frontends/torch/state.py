@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -115,3 +118,29 @@ def unwrapped_keys(model: torch.nn.Module, keys: Iterable[str]) -> dict[str, str
         return ".".join(part for end, part in enumerate(parts, 1) if ".".join(parts[:end]) not in added)
 
     return {key: unwrapped(key) for key in keys} if added else {}
+
+
+@contextmanager
+def keeping_state(model: torch.nn.Module) -> Iterator[None]:
+    """Put back what calls change in a stateful model: its attributes and buffers, whether replaced or written to."""
+    stores: list[Any] = [vars(module) for module in model.modules()]
+    stores += [value for store in stores for value in store.values() if type(value) in (dict, OrderedDict, list)]
+    contents = [copy(store) for store in stores]
+    held = (value for store in stores for value in (store.values() if isinstance(store, dict) else store))
+    leaves = (leaf for value in held for leaf in (value if isinstance(value, tuple) else [value]))
+    tensors = [(leaf, leaf._version, leaf.clone()) for leaf in leaves if _may_be_written(leaf)]
+    try:
+        yield
+    finally:
+        for store, content in zip(stores, contents, strict=True):
+            store.clear()
+            (store.update if isinstance(store, dict) else store.extend)(content)
+        for tensor, version, values in tensors:
+            if tensor._version != version:
+                tensor.detach().copy_(values)
+
+
+def _may_be_written(value: object) -> bool:
+    import torch
+
+    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter) and not value.is_inference()
