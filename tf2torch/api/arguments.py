@@ -87,5 +87,7 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, options: RecordingO
     from tf2torch.frontends.tensorflow import record_trace
 
     with TemporaryDirectory(prefix="tf2torch-") as folder:
-        record_trace(checkpoint, Path(folder) / "trace", options)
-        yield Trace(Path(folder) / "trace")
+        record_again = record_trace(checkpoint, Path(folder) / "trace", options)
+        fresh = Trace(Path(folder) / "trace")
+        fresh.record_again = record_again
+        yield fresh

@@ -18,7 +18,7 @@ from tf2torch.graph.control_flow import take_branches
 from tf2torch.graph.dataflow import Dataflow, DataOp
 from tf2torch.graph.op_table import VARIABLE
 from tf2torch.importers.tensorflow.graph_def import to_tensorflow
-from tf2torch.importers.tensorflow.program import Program, RunFailure
+from tf2torch.importers.tensorflow.program import Program, RunFailure, Runner
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 
 Feeds = Mapping[str, Array]  # by tensor
@@ -27,6 +27,8 @@ _WINDOWED = re.compile("Conv[23][Dd]|Pool")
 
 def run(program: Program, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
     """Returns the ops that worked on the data. The program is left with just what ran, and the recorded outputs."""
+    if program.runner:
+        return _run_elsewhere(program, program.runner, feeds, writer)
     take_branches(program, lambda predicate: bool(evaluate(program, feeds, [predicate])[0]))
     if dead := [name for name, tensor in program.outputs.items() if node_name(tensor) not in program.nodes]:
         raise Tf2TorchError(f"{some(dead)} lies in a branch that this input does not take. Pass another --input.")
@@ -34,12 +36,7 @@ def run(program: Program, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
     nodes = list(program.nodes.values())
     graph = to_tensorflow(program, nodes)
     flow = Dataflow(program)
-    outputs = {name: flow.value_of(tensor) for name, tensor in program.outputs.items() if flow.is_array(tensor)}
-    if not outputs:
-        raise Tf2TorchError("No output of the model is an array of numbers. Pass --signature or --output-tensor.")
-    if left_out := [name for name in program.outputs if name not in outputs]:
-        program.notes.append(f"The output {some(left_out)} holds no numbers, and was not recorded.")
-
+    outputs = _array_outputs(program, flow)
     lock, failures, sizes = threading.Lock(), [], {name: values.size for name, values in feeds.items()}
 
     def save(name: str, values: Array) -> None:
@@ -74,6 +71,32 @@ def run(program: Program, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
     program.outputs = outputs
     program.prune()
     return flow.ops
+
+
+def _run_elsewhere(program: Program, runner: Runner, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
+    flow = Dataflow(program)
+    program.outputs = _array_outputs(program, flow)
+    program.prune()
+    wanted = {*(tensor for op in flow.ops for tensor in op.outputs), *program.outputs.values()} - feeds.keys()
+
+    def save(name: str, values: Array) -> None:
+        if name in wanted:
+            writer.add(name, values)
+
+    for name, values in feeds.items():
+        writer.add(name, values)
+    runner.reset()
+    runner.run(feeds, save)
+    return flow.ops
+
+
+def _array_outputs(program: Program, flow: Dataflow) -> dict[str, str]:
+    outputs = {name: flow.value_of(tensor) for name, tensor in program.outputs.items() if flow.is_array(tensor)}
+    if not outputs:
+        raise Tf2TorchError("No output of the model is an array of numbers. Pass --signature or --output-tensor.")
+    if left_out := [name for name in program.outputs if name not in outputs]:
+        program.notes.append(f"The output {some(left_out)} holds no numbers, and was not recorded.")
+    return outputs
 
 
 def evaluate(graph: Graph, feeds: Feeds, tensors: list[str]) -> list[Array]:

@@ -15,7 +15,7 @@ from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import did_you_mean, nearest, some
 from tf2torch.graph import Graph, Node, PartialShape, node_name, tensor_name
 from tf2torch.graph.control_flow import drop_side_effects, inline_calls
-from tf2torch.graph.op_table import CONSTANT
+from tf2torch.graph.op_table import ASSIGNS, CONSTANT
 from tf2torch.readers.storage import computed
 
 
@@ -71,9 +71,12 @@ class Program(Graph):
     node_notes: dict[str, str] = field(default_factory=dict)  # these matter only if their node is needed
     trusted: bool = False  # it came from the user's own code, not from a file
     traced: Any = None  # the graph of a live model, which keeps its Python callbacks alive
+    with_effects: Graph | None = None  # as it was before its assignments were dropped, if it has any
 
     def flatten(self) -> None:
         inline_calls(self)
+        if any(node.kind in ASSIGNS for node in self.nodes.values()):
+            self.with_effects = Graph(self.copy().nodes)
         self.node_notes |= drop_side_effects(self)
 
     def all_notes(self) -> list[str]:
