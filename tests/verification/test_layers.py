@@ -1,0 +1,193 @@
+"""Right ports in many styles raise no alarm at any layer, and a fault in the same style is located."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tf_keras
+import torch
+from keras import layers as L
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import tf2torch
+from tests.support import randomise, write_mapping
+
+_RECIPES = {nn.Linear: "dense", nn.Conv1d: "conv", nn.Conv2d: "conv", nn.LSTM: "lstm", nn.GRUCell: "gru"}
+
+
+class Net(nn.Module):
+    def __init__(self, code, **modules):
+        super().__init__()
+        self.code = code
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x):
+        return self.code(self, x)
+
+
+class Original:
+    """A chain of Keras layers, recorded once. Each torch module is filled from the layer of its name."""
+
+    def __init__(self, folder, x, *layers, framework=keras):
+        value = given = framework.Input(x.shape[1:], batch_size=len(x))
+        for layer in layers:
+            value = layer(value)
+        self.source = folder / ("model.keras" if framework is keras else "model.h5")
+        self.folder, self.trace = folder, folder / "trace"
+        randomise(framework.Model(given, value), np.random.default_rng(0)).save(self.source)
+        np.save(folder / "x.npy", x)
+        tf2torch.record(self.source, self.trace, inputs=folder / "x.npy")
+
+    def verify(self, code, **modules):
+        rules = [{"from": name, "to": name, "layer": _RECIPES[type(module)]} for name, module in modules.items()]
+        mapping = write_mapping(self.folder, f"rules: {json.dumps(rules)}")
+        return tf2torch.verify(self.source, mapping, Net(code, **modules), trace=self.trace)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).normal(size=shape).astype("float32")
+
+
+def padded():
+    x = normal(3, 6, 3)
+    x[0, 4:] = x[2, 2:] = 0
+    return x
+
+
+def faults(report):
+    return [(finding.name, finding.place) for finding in report.layers if finding.status == "mismatch"]
+
+
+def assert_right(report):
+    assert report and not faults(report), str(report)
+
+
+@pytest.mark.parametrize("framework", [keras, tf_keras])
+def test_time_folded_into_the_batch(tmp_path, framework):
+    K = framework.layers
+    layers = [K.TimeDistributed(K.Conv2D(4, 3, activation="relu"), name="conv"), K.Reshape((3, 24))]
+    original = Original(tmp_path, normal(2, 3, 5, 4, 2), *layers, K.Dense(2, name="fc"), framework=framework)
+
+    def verify(frames, **settings):
+        def code(net, x):
+            return net.fc(frames(net.conv, x.permute(0, 1, 4, 2, 3)).relu().permute(0, 1, 3, 4, 2).flatten(2))
+
+        return original.verify(code, conv=nn.Conv2d(2, 4, 3, **settings), fc=nn.Linear(24, 2))
+
+    def folded(conv, x):
+        return conv(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+    assert_right(verify(folded))
+    assert_right(verify(lambda conv, x: torch.stack([conv(frame) for frame in x.unbind(1)], 1)))
+    assert faults(verify(folded, padding=1, dilation=2)) == [("conv", "layer")]
+
+
+def test_a_crop_on_the_other_side_of_a_layer(tmp_path):
+    layers = [L.Conv1D(5, 3, name="a"), L.Cropping1D(3), L.Conv1D(3, 1, activation="softmax", name="b")]
+    original = Original(tmp_path, normal(2, 12, 4), *layers)
+
+    def verify(finish):
+        return original.verify(
+            lambda net, x: finish(net.b(net.a(x))[..., 3:7].mT), a=nn.Conv1d(4, 5, 3), b=nn.Conv1d(5, 3, 1)
+        )
+
+    assert_right(verify(lambda y: y.softmax(-1)))
+    report = verify(torch.sigmoid)
+    assert not report
+    assert [finding.status for finding in report.layers] == ["ok", "unchecked"]
+
+
+def test_code_that_moves_work_across_a_layer(tmp_path):
+    layers = [L.Rescaling(3.0), L.Dense(5, "relu", use_bias=False, name="a"), L.Dense(5, name="b")]
+    original = Original(tmp_path, normal(2, 4, 3), *layers, L.GlobalAveragePooling1D(), L.Dense(2, name="c"))
+
+    def verify(code):
+        return original.verify(code, a=nn.Linear(3, 5, bias=False), b=nn.Linear(5, 5), c=nn.Linear(5, 2))
+
+    assert_right(verify(lambda net, x: net.c(net.b(net.a(x).relu() * 3).mean(1))))
+    assert_right(verify(lambda net, x: net.c(net.b(net.a(x * 3).relu().mean(1)))))
+    assert_right(verify(lambda net, x: net.c(F.linear(net.a(x * 3).relu(), net.b.weight, net.b.bias).mean(1))))
+    assert faults(verify(lambda net, x: net.c(net.b(net.a(x).relu() * 2).mean(1))))[0] == ("a", "input")
+    assert faults(verify(lambda net, x: net.c(net.b(net.a(x).relu() * 3).sum(1))))[-1] == ("c", "input")
+
+
+def test_a_saturated_output_excuses_nothing(tmp_path):
+    layers = [L.Dense(6, "relu", name="a"), L.Dense(3, name="b"), L.Rescaling(1e4), L.Softmax()]
+    original = Original(tmp_path, normal(2, 4), *layers)
+    report = original.verify(
+        lambda net, x: (net.b(F.leaky_relu(net.a(x), 0.005)) * 1e4).softmax(-1), a=nn.Linear(4, 6), b=nn.Linear(6, 3)
+    )
+    assert faults(report) == [("b", "input")]
+
+
+def test_padded_steps_may_hold_anything(tmp_path):
+    layers = [L.Masking(), L.LSTM(4, return_sequences=True, name="a"), L.Dense(4, name="fc"), L.LSTM(2, name="b")]
+    original = Original(tmp_path, padded(), *layers)
+
+    def verify(code):
+        a, b = nn.LSTM(3, 4, batch_first=True), nn.LSTM(4, 2, batch_first=True)
+        return original.verify(lambda net, x: code(net, x, x.any(-1).sum(1)), a=a, fc=nn.Linear(4, 4), b=b)
+
+    def pack(x, lengths):
+        return pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+
+    def packed(net, x, lengths):
+        x = pad_packed_sequence(net.a(pack(x, lengths))[0], batch_first=True)[0]
+        return net.b(pack(net.fc(x), lengths))[1][0][0]
+
+    def on_packed_data(net, x, lengths):
+        x = net.a(pack(x, lengths))[0]
+        return net.b(x._replace(data=net.fc(x.data)))[1][0][0]
+
+    def picked(net, x, lengths):
+        return net.b(net.fc(net.a(x)[0]))[0][torch.arange(len(x)), lengths - 1]
+
+    for code in (packed, on_packed_data, picked):
+        assert_right(verify(code))
+    assert faults(verify(lambda net, x, _: net.b(net.fc(net.a(x)[0]))[0][:, -1]))
+
+
+def test_a_cell_in_a_loop(tmp_path):
+    layers = [L.Dense(3, "tanh", name="a"), L.GRU(4, name="cell"), L.Dense(2, name="b")]
+    original = Original(tmp_path, normal(2, 5, 3), *layers)
+
+    def verify(steps):
+        def code(net, x):
+            state = None
+            for step in steps(net, x):
+                state = net.cell(step, state)
+            return net.b(state)
+
+        return original.verify(code, a=nn.Linear(3, 3), cell=nn.GRUCell(3, 4), b=nn.Linear(4, 2))
+
+    assert_right(verify(lambda net, x: net.a(x).tanh().unbind(1)))
+    assert_right(verify(lambda net, x: (net.a(step).tanh() for step in x.unbind(1))))
+    assert faults(verify(lambda net, x: net.a(x).relu().unbind(1))) == [("cell", "input")]
+
+
+def test_a_shared_layer(tmp_path):
+    shared = L.Dense(3, "tanh", name="a")
+    original = Original(tmp_path, normal(2, 2, 3), lambda x: shared(x[:, 0]) - shared(x[:, 1]), L.Dense(2, name="b"))
+
+    def verify(both):
+        return original.verify(lambda net, x: net.b(torch.sub(*both(net.a, x))), a=nn.Linear(3, 3), b=nn.Linear(3, 2))
+
+    assert_right(verify(lambda a, x: [a(x[:, 1]).tanh(), a(x[:, 0]).tanh()][::-1]))
+    assert_right(verify(lambda a, x: a(torch.cat(x.unbind(1))).tanh().chunk(2)))
+    assert faults(verify(lambda a, x: [a(x[:, 0]).tanh(), a(x[:, 1])])) == [("b", "input")]
+
+
+def test_a_model_that_keeps_state_is_checked_from_the_same_state(tmp_path):
+    original = Original(tmp_path, normal(2, 5, 3), L.LSTM(4, stateful=True, name="rnn"), L.Dense(2, "relu", name="fc"))
+
+    def code(net, x):
+        y, net.state = net.rnn(x, getattr(net, "state", None))
+        return net.fc(y[:, -1]).tanh()
+
+    report = original.verify(code, rnn=nn.LSTM(3, 4, batch_first=True), fc=nn.Linear(4, 2))
+    assert not report
+    assert [finding.status for finding in report.layers] == ["ok", "ok"]
