@@ -15,7 +15,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import tf2torch
 from tests.support import randomise, write_mapping
 
-_RECIPES = {nn.Linear: "dense", nn.Conv1d: "conv", nn.Conv2d: "conv", nn.LSTM: "lstm", nn.GRUCell: "gru"}
+_RULES = {
+    nn.Linear: {"layer": "dense"},
+    nn.Conv1d: {"layer": "conv"},
+    nn.Conv2d: {"layer": "conv"},
+    nn.LSTM: {"layer": "lstm"},
+    nn.GRUCell: {"layer": "gru", "with": {"cell": True}},
+}
 
 
 class Net(nn.Module):
@@ -43,7 +49,7 @@ class Original:
         tf2torch.record(self.source, self.trace, inputs=folder / "x.npy")
 
     def verify(self, code, **modules):
-        rules = [{"from": name, "to": name, "layer": _RECIPES[type(module)]} for name, module in modules.items()]
+        rules = [{"from": name, "to": name, **_RULES[type(module)]} for name, module in modules.items()]
         mapping = write_mapping(self.folder, f"rules: {json.dumps(rules)}")
         return tf2torch.verify(self.source, mapping, Net(code, **modules), trace=self.trace)
 
@@ -125,8 +131,9 @@ def test_a_saturated_output_excuses_nothing(tmp_path):
 
 
 def test_padded_steps_may_hold_anything(tmp_path):
-    layers = [L.Masking(), L.LSTM(4, return_sequences=True, name="a"), L.Dense(4, name="fc"), L.LSTM(2, name="b")]
-    original = Original(tmp_path, padded(), *layers)
+    K = tf_keras.layers
+    layers = [K.Masking(), K.LSTM(4, return_sequences=True, name="a"), K.Dense(4, name="fc"), K.LSTM(2, name="b")]
+    original = Original(tmp_path, padded(), *layers, framework=tf_keras)
 
     def verify(code):
         a, b = nn.LSTM(3, 4, batch_first=True), nn.LSTM(4, 2, batch_first=True)

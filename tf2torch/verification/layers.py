@@ -112,7 +112,7 @@ class LayerChecker:
                     match.actual, match.expected, call.unit.channels_first
                 )
             found = self._diagnoser.in_layer(call, use, inputs or [call.input], match)
-            finding.cause, finding.fix = found.cause, found.fix
+            finding.cause, finding.fix, finding.place = found.cause, found.fix, found.place
             if found.given is not None:
                 second = Finding("", "")
                 if found.given.shape == call.input.shape and not self._check_input(call, use, found.given, second):
