@@ -103,10 +103,7 @@ def prelu(design, x):
 
 def activation(design, x):
     name = design.pick(*ACTIVATIONS)
-    if name == "relu6":
-        layer = design.layer("ReLU", max_value=6.0)
-    else:
-        layer = design.layer("Activation", name)
+    layer = design.layer("ReLU", max_value=6.0) if name == "relu6" else design.layer("Activation", name)
     return design.add(layer, x, *either(activated(design, name, "x"), ACTIVATIONS[name][1]))
 
 
