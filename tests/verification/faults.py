@@ -50,6 +50,18 @@ MODELS = {
             {"from": "attention1", "to": "attention1", "layer": "attention", "with": {"separate": True}},
         ],
     ),
+    "audio": (
+        ports.Audio,
+        [
+            *_rules("conv", "conv1", "conv2"),
+            *_rules("group_norm", "groups"),
+            *_rules("dense", "mix", "query", "head"),
+            *_rules("embedding", "ages"),
+            {"from": "norm/gamma", "to": "norm.weight"},
+        ],
+    ),
+    "masked": (ports.Masked, [*_rules("embedding", "embed"), *_rules("lstm", "lstm"), *_rules("dense", "bag", "head")]),
+    "stateful": (ports.Stateful, [*_rules("gru", "gru"), *_rules("dense", "head")]),
     "tf1_lstm": (
         ports.Tf1Lstm,
         [{"from": "rnn", "to": "lstm", "layer": "lstm"}, {"from": "head", "to": "head", "layer": "dense"}],
@@ -127,6 +139,23 @@ FAULTS = [
     Fault(
         "tf1_lstm", "forget_bias", "lstm", "forget_bias", [_rule("rnn", "lstm", "lstm", **{"with": {"forget_bias": 0}})]
     ),
+    Fault("audio", "no_clip", "conv1", "clip"),
+    Fault("audio", "clip_limit", "conv1", "clip"),
+    Fault("audio", "stft", "conv1", "stft"),
+    Fault("audio", "dilation", "conv1", "dilation"),
+    Fault("audio", "slope", "conv2", "activation"),
+    Fault("audio", "pad", "conv2", "padding"),
+    Fault("audio", "stride", "conv2", "stride"),
+    Fault("audio", "groups", "groups", "groups"),
+    Fault("audio", "pool", "mix", "pooling"),
+    Fault("audio", "rms", "norm", "normalization"),
+    Fault("audio", "no_mask", "head", "mask"),
+    Fault("audio", "scale", "head", "attention_scale"),
+    Fault("audio", "edges", "ages", "bucket_edges"),
+    Fault("masked", "tanh", "lstm", "activation"),
+    Fault("masked", "unpacked", "lstm", "mask"),
+    Fault("masked", "plain_mean", "bag", "mask"),
+    Fault("stateful", "forgets", "gru", "state"),
     Fault("transformer", "epsilon", "norm_b.0", "epsilon"),
     Fault("transformer", "tanh_gelu", "project.0", "activation"),
     Fault("transformer", "written_gelu", "project.1", "activation"),
@@ -169,9 +198,9 @@ class Bench:
         rules = [*self.rules, *({**rule, "override": True} for rule in overrides)]
         return write_mapping(self.folder, f"rules: {json.dumps(rules)}")
 
-    def verify(self, name="", rules=(), mode=""):
-        port, mapping = self.port(name).eval(), self.mapping(rules)
-        if mode != "unloaded" and name not in ("reset_after", "heads"):  # which load_into refuses
+    def verify(self, name="", rules=(), mode="", edit=""):
+        port, mapping = self.port(name, edit).eval(), self.mapping(rules)
+        if mode != "unloaded" and name not in ("reset_after", "heads", "groups"):  # which load_into refuses
             tf2torch.load_into(port.train(mode == "training"), self.source, mapping)
         return tf2torch.verify(self.source, mapping, port, trace=self.trace, as_is=bool(mode))
 

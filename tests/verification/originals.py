@@ -1,4 +1,4 @@
-"""The TensorFlow models in which faults are planted: a CNN, a bidirectional RNN, a transformer and a TF1 LSTM."""
+"""The TensorFlow models in which faults are planted. Each is small, and holds many kinds of layer."""
 
 import numpy as np
 import tensorflow as tf
@@ -65,6 +65,33 @@ def transformer(folder, rng):
         x += layers.Dense(8, name=f"project{n}")(y)
     pooled = layers.Dense(8, "tanh", name="pooler")(x[:, 0])
     return _save(keras.Model([ids, mask], {"hidden": x, "pooled": pooled}), folder, rng)
+
+
+def audio(folder, rng):
+    wave, age = keras.Input((160,), batch_size=2, name="wave"), keras.Input((12,), batch_size=2, name="age")
+    x = tf.abs(tf.signal.stft(tf.clip_by_value(wave, -0.5, 0.75), 12, 8, 16))
+    x = layers.LeakyReLU(0.25)(layers.Conv1D(6, 3, dilation_rate=2, name="conv1")(x))
+    x = layers.Conv1D(8, 4, 2, "same", name="conv2")(x)
+    x = layers.MaxPool1D(2)(layers.GroupNormalization(2, name="groups")(x))
+    x = layers.LayerNormalization(center=False, name="norm")(layers.Dense(8, name="mix")(x))
+    scores = tf.matmul(layers.Dense(8, name="query")(x), x, transpose_b=True) * 0.25
+    x = layers.Dense(3, name="head")(tf.matmul(tf.nn.softmax(scores + np.triu(np.full((4, 4), -1e9, "f"), 1)), x))
+    ages = layers.Embedding(4, 2, name="ages")(layers.Discretization([-0.5, 0.25, 0.5])(age))
+    return _save(keras.Model([wave, age], {"sound": x, "person": ages}), folder, rng)
+
+
+def masked(folder, rng):
+    ids = keras.Input((7,), dtype="int32", batch_size=3)
+    x = layers.Embedding(30, 4, mask_zero=True, name="embed")(ids)
+    mean = layers.Dense(2, name="bag")(layers.GlobalAveragePooling1D()(x))
+    last = layers.Dense(2, name="head")(layers.LSTM(5, activation="relu", name="lstm")(x))
+    return _save(keras.Model(ids, {"mean": mean, "last": last}), folder, rng)
+
+
+def stateful(folder, rng):
+    steps = keras.Input((3, 2), batch_size=2)
+    x = layers.GRU(4, stateful=True, return_sequences=True, name="gru")(steps)
+    return _save(keras.Model(steps, layers.Dense(1, name="head")(x)), folder, rng)
 
 
 def tf1_lstm(folder, rng):

@@ -3,18 +3,24 @@
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
+import tf2torch  # noqa: F401 (advice names it)
 from tf2torch import nn as tf_nn
 
 
 class Port(nn.Module):
-    def __init__(self, fault=""):
+    def __init__(self, fault="", edit=""):
+        """`edit` is code taken from a report's advice. It stands where the fault would, and may use `given`."""
         super().__init__()
-        self.faults = fault.split("+")
+        self.faults, self.edit = fault.split("+"), edit
         self.build()
 
-    def pick(self, right, **wrong):
-        return next((value for name, value in wrong.items() if name in self.faults), right)
+    def pick(self, right, given=None, **wrong):
+        for name, value in wrong.items():
+            if name in self.faults:
+                return eval(self.edit, {**globals(), "self": self, **(given or {})}) if self.edit else value
+        return right
 
 
 class Cnn(Port):
@@ -36,13 +42,13 @@ class Cnn(Port):
 
     def forward(self, x):
         pick = self.pick
-        x = self.bn1(self.conv1(pick(x * 0.5 - 0.25, input_range=x, input_order=x.flip(1) * 0.5 - 0.25)))
+        x = self.bn1(self.conv1(pick(x * 0.5 - 0.25, {"x": x}, input_range=x, input_order=x.flip(1) * 0.5 - 0.25)))
         skip = self.max_pool(F.leaky_relu(x, pick(0.3, leaky_slope=0.01), inplace=True))
         x = self.bn2(self.conv2(skip))
         x = self.conv3(pick(F.relu, no_relu=torch.clone)(x))
-        x += pick(skip, no_skip=0)
+        x += pick(skip, {"skip": skip}, no_skip=0)
         x = self.up(self.avg_pool(self.mix(self.lrn(x.relu()))))
-        x = pick((0.2 * x + 0.5).clamp(0, 1), hard_sigmoid=F.hardsigmoid(x))
+        x = pick((0.2 * x + 0.5).clamp(0, 1), {"x": x}, hard_sigmoid=F.hardsigmoid(x))
         x = self.conv4(self.shuffle(self.widen(F.interpolate(x, 5, mode=pick("nearest-exact", nearest="nearest")))))
         x = self.conv5(F.interpolate(x, 3, mode="bilinear", align_corners=pick(False, align_corners=True)))
         x = F.dropout(self.fc1(x.flatten(1)).relu(), 0.5, training=pick(self.training, dropout=True))
@@ -101,6 +107,70 @@ class Transformer(Port):
         by_hand = 0.5 * y * (1 + torch.tanh(0.7978845608 * (y + 0.044715 * y**3)))
         x = x + self.project[1](self.pick(F.gelu(y), written_gelu=by_hand))
         return {"hidden": x, "pooled": self.pooler(x[:, 0]).tanh()}
+
+
+class WrittenNorm(nn.Module):
+    """A norm with the formula that a report gives."""
+
+    def __init__(self, formula, moments):
+        super().__init__()
+        self.weight, self.formula, self.moments = nn.Parameter(torch.ones(8)), formula, moments
+
+    def forward(self, x):
+        var, mean = eval(self.moments, {"torch": torch, "x": x})
+        return eval(self.formula, {"x": x, "var": var, "mean": mean, "weight": self.weight})
+
+
+class Audio(Port):
+    def build(self):
+        pick = self.pick
+        self.conv1 = nn.Conv1d(9, 6, 3, dilation=pick(2, dilation=1))
+        self.conv2 = nn.Conv1d(6, 8, 4, pick(2, stride=1))
+        self.groups, self.pool = nn.GroupNorm(pick(2, groups=4), 8, 1e-3), pick(nn.MaxPool1d(2), pool=nn.AvgPool1d(2))
+        self.mix, self.query, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+        self.norm, self.ages = pick(nn.LayerNorm(8, 1e-3, bias=False), rms=nn.RMSNorm(8, 1e-3)), nn.Embedding(4, 2)
+
+    def forward(self, wave, age):
+        pick = self.pick
+        x = pick(wave.clamp(-0.5, 0.75), {"x": wave}, no_clip=wave, clip_limit=wave.clamp(-0.5, 0.5))
+        window, options = torch.hann_window(12), {"return_complex": True}
+        right = torch.stft(F.pad(x, (0, 4)), 16, 8, window=F.pad(window, (0, 4)), center=False, **options)
+        centred = torch.stft(x, 16, 8, 12, window, center=False, **options)
+        x = F.leaky_relu(self.conv1(pick(right, {"x": x}, stft=centred).abs()), pick(0.25, slope=0.01))
+        x = self.conv2(F.pad(x, pick((1, 2), pad=(2, 1))))
+        x = self.norm(self.mix(self.pool(self.groups(x)).transpose(1, 2)))
+        mask = pick(torch.ones(4, 4).bool().tril(), no_mask=None)
+        x = F.scaled_dot_product_attention(self.query(x), x, x, mask, scale=pick(0.25, scale=None))
+        right, wrong = (torch.bucketize(age, torch.tensor([-0.5, edge, 0.5]), right=True) for edge in (0.25, -0.25))
+        return {"sound": self.head(x), "person": self.ages(pick(right, {"x": age}, edges=wrong))}
+
+
+class Masked(Port):
+    def build(self):
+        self.embed, self.bag, self.head = nn.Embedding(30, 4), nn.Linear(4, 2), nn.Linear(5, 2)
+        self.lstm = self.pick(
+            tf_nn.LSTM(4, 5, batch_first=True, activation="relu"), tanh=nn.LSTM(4, 5, batch_first=True)
+        )
+
+    def forward(self, ids):
+        mask = ids != 0
+        # Packing needs the real steps first.
+        order, lengths = (~mask).long().argsort(dim=1, stable=True), mask.sum(1)
+        x, mask = self.embed(ids), mask[..., None]
+        mean = self.pick((x * mask).sum(1) / mask.sum(1), {"x": x, "mask": mask}, plain_mean=x.mean(1))
+        x = x.take_along_dim(order[..., None], 1)
+        packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        _, (final, _) = self.lstm(self.pick(packed, {"x": x, "lengths": lengths}, unpacked=self.embed(ids)))
+        return {"mean": self.bag(mean), "last": self.head(final[0])}
+
+
+class Stateful(Port):
+    def build(self):
+        self.gru, self.head, self.state = nn.GRU(2, 4, batch_first=True), nn.Linear(4, 1), None
+
+    def forward(self, x):
+        x, self.state = self.gru(x, self.pick(self.state, {"state": self.state}, forgets=None))
+        return self.head(x)
 
 
 class Tf1Lstm(Port):

@@ -24,6 +24,7 @@ from tf2torch.verification.tape import Tape
 
 _NEARBY = 12
 _CLIP_NAMES = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
+_RECTIFIER_NAMES = frozenset({"relu6", "hardtanh"})  # they clip too
 _ACTIVATION_NAMES = frozenset(
     {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish", "tanh", "elu",
      "selu", "softplus", "softsign", "mish", "softmax", "log_softmax", "clamp"}
@@ -48,7 +49,9 @@ def between_guesses(
     """`original` has TensorFlow's ops between the same layers, and `wanted` is what they gave."""
     ops, flow, clips = original.ops, original.flow, clips_in(original.ops)
     slopes = [slope for slope in dict.fromkeys([*numbers_in(ops, "alpha"), 0.2, 0.3, 0.1, 0.01]) if 0 < slope < 1]
-    activations = _ACTIVATIONS | {
+    # One input may not tell two activations apart, as with ReLU and ReLU6. TensorFlow's own op is tried first.
+    activations = {name: _ACTIVATIONS[name] for op in ops if (name := f"F.{op.kind.lower()}") in _ACTIVATIONS}
+    activations |= _ACTIVATIONS | {
         f"F.leaky_relu with negative_slope={slope:g}": partial(functional.leaky_relu, negative_slope=slope)
         for slope in slopes
     }
@@ -73,9 +76,10 @@ def between_guesses(
             stft_options(tape, step),
         ):
             yield Guess(cause, fix, patch(result, compute))
-        if step.kind in _CLIP_NAMES:
+        if step.kind in _CLIP_NAMES | _RECTIFIER_NAMES:
             for code, clip in clips.items():
                 yield Guess("clip", f"the `{step.kind}` before it should be {code}", patch(result, clip, x))
+        if step.kind in _CLIP_NAMES:
             yield Guess("clip", f"TensorFlow has no `{step.kind}` before it. Remove that", patch(result, x.clone))
         if step.kind in _ACTIVATION_NAMES:
             for name, function in activations.items():
