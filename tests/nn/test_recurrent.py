@@ -1,11 +1,15 @@
 """The loop over time keeps torch's interface. The recipes' tests compare its arithmetic with Keras."""
 
+from typing import get_args
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.testing import assert_close
 
 from tf2torch import nn
+from tf2torch.nn.gates import Activation
 
 HARD = {"recurrent_activation": "keras2_hard_sigmoid"}
 
@@ -77,7 +81,20 @@ def test_dropout_acts_between_layers_while_training():
     assert not torch.equal(trained[1], evaluated[1])
 
 
+@pytest.mark.parametrize("activation", [name for name in get_args(Activation) if "hard" not in name])
+def test_activations_are_those_of_keras(activation):
+    import keras
+
+    cell, x = nn.GRUCell(3, 4, reset_after=True, activation=activation), 8 * torch.randn(5, 3)
+    cell.bias_ih.data[4:8] = -1000  # the update gate is shut, so the state is the activation's result
+    cell.bias_hh.data.zero_()
+    given = torch.nn.functional.linear(x, cell.weight_ih[8:], cell.bias_ih[8:]).detach().numpy()
+    assert_close(cell(x), torch.tensor(np.asarray(keras.activations.get(activation)(given))))
+
+
 def test_doubtful_settings_are_refused():
+    with pytest.raises(ValueError, match="activation must be one of tanh"):
+        nn.LSTM(3, 4, activation="swish6")
     with pytest.raises(ValueError, match='"hard_sigmoid" names two functions'):
         nn.LSTM(3, 4, recurrent_activation="hard_sigmoid")
     with pytest.raises(ValueError, match="must be one of sigmoid"):

@@ -61,6 +61,14 @@ def test_hard_sigmoid_lstm_in_both_directions(tmp_path, keras):
     assert_sequence_ported(tmp_path, layer, module, "lstm", 3 * X)
 
 
+@pytest.mark.parametrize(("kind", "activation"), [("LSTM", "relu"), ("LSTM", "softsign"), ("GRU", "elu")])
+def test_other_activations(tmp_path, keras, kind, activation):
+    layer = getattr(keras.layers, kind)(4, activation=activation, return_sequences=True)
+    reset = {"reset_after": True} if kind == "GRU" else {}
+    module = getattr(tf2torch.nn, kind)(3, 4, batch_first=True, activation=activation, **reset)
+    assert_sequence_ported(tmp_path, layer, module, kind.lower())
+
+
 def test_lstm_cells(tmp_path, keras):
     import tensorflow as tf
 

@@ -55,7 +55,7 @@ MODELS = {
         [
             *_rules("conv", "conv1", "conv2"),
             *_rules("group_norm", "groups"),
-            *_rules("dense", "mix", "query", "head"),
+            *_rules("dense", "mix", "query", "head", "score"),
             *_rules("embedding", "ages"),
             {"from": "norm/gamma", "to": "norm.weight"},
         ],
@@ -152,6 +152,9 @@ FAULTS = [
     Fault("audio", "no_mask", "head", "mask"),
     Fault("audio", "scale", "head", "attention_scale"),
     Fault("audio", "edges", "ages", "bucket_edges"),
+    Fault("audio", "global_pool", "score", "pooling"),
+    Fault("audio", "factor", "score", "constant"),
+    Fault("audio", "no_factor", "score", "constant"),
     Fault("masked", "tanh", "lstm", "activation"),
     Fault("masked", "unpacked", "lstm", "mask"),
     Fault("masked", "plain_mean", "bag", "mask"),

@@ -77,6 +77,7 @@ def audio(folder, rng):
     scores = tf.matmul(layers.Dense(8, name="query")(x), x, transpose_b=True) * 0.25
     x = layers.Dense(3, name="head")(tf.matmul(tf.nn.softmax(scores + np.triu(np.full((4, 4), -1e9, "f"), 1)), x))
     ages = layers.Embedding(4, 2, name="ages")(layers.Discretization([-0.5, 0.25, 0.5])(age))
+    ages = layers.Dense(2, name="score")(layers.GlobalMaxPool1D()(ages) * 1.5)
     return _save(keras.Model([wave, age], {"sound": x, "person": ages}), folder, rng)
 
 

@@ -127,6 +127,7 @@ class Audio(Port):
         self.conv1 = nn.Conv1d(9, 6, 3, dilation=pick(2, dilation=1))
         self.conv2 = nn.Conv1d(6, 8, 4, pick(2, stride=1))
         self.groups, self.pool = nn.GroupNorm(pick(2, groups=4), 8, 1e-3), pick(nn.MaxPool1d(2), pool=nn.AvgPool1d(2))
+        self.score = nn.Linear(2, 2)
         self.mix, self.query, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3)
         self.norm, self.ages = pick(nn.LayerNorm(8, 1e-3, bias=False), rms=nn.RMSNorm(8, 1e-3)), nn.Embedding(4, 2)
 
@@ -142,7 +143,9 @@ class Audio(Port):
         mask = pick(torch.ones(4, 4).bool().tril(), no_mask=None)
         x = F.scaled_dot_product_attention(self.query(x), x, x, mask, scale=pick(0.25, scale=None))
         right, wrong = (torch.bucketize(age, torch.tensor([-0.5, edge, 0.5]), right=True) for edge in (0.25, -0.25))
-        return {"sound": self.head(x), "person": self.ages(pick(right, {"x": age}, edges=wrong))}
+        ages = pick(torch.amax, global_pool=torch.mean)(self.ages(pick(right, {"x": age}, edges=wrong)), 1)
+        ages = pick(ages * pick(1.5, factor=2), {"x": ages}, no_factor=ages)
+        return {"sound": self.head(x), "person": self.score(ages)}
 
 
 class Masked(Port):

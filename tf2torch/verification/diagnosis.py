@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from typing import Any, Literal, get_args
 
 from torch import Tensor
@@ -62,8 +62,12 @@ class Diagnoser:
         before = call.flow.ops_before(span.inputs[:1] if unit.channels_first else span.inputs)
         original = Original([*span.ops, *before], call.flow)
         first = [self.unmapped_weights[unit.name]] if unit.name in self.unmapped_weights else []
-        for given in inputs:
+        # A port may pad before the layer where TensorFlow pads inside it. That input may be right as it is.
+        padded = [call.input] if all(given.shape != call.input.shape for given in inputs) else []
+        for given in (*padded, *inputs):
             for guess in (*first, *layer_guesses(unit, original, given, match.expected)):
+                if padded and given is call.input and guess.cause == "padding":
+                    continue  # better to correct the port's own padding than to add a second one
                 output = call.run(given, guess.attempt)
                 if output is not None and (error := call.match(output, use).error) <= call.tolerance:
                     found = replace(_proved([guess], match.error, error), output=output, given=given)
@@ -116,7 +120,7 @@ class Diagnoser:
         tape, ops = self.tape, flow.ops_before(values)
         history = tape.history(goal := tape.recorder.name_of(actual))
         original = Original(ops, flow)
-        for faults, wanted in product((1, _MAX_FAULTS), options):
+        for faults, wanted in [*((1, option) for option in options), (_MAX_FAULTS, options[0])]:
             if found := _search(tape, goal, history, original, wanted, MARGIN * floor, faults):
                 return _proved(found[0], relative_error(actual, wanted), found[1])
         ours = some(dict.fromkeys(step.kind for step in reversed(history[:8])), 8) or "nothing"

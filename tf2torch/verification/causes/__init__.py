@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +52,18 @@ def numbers_in(ops: Iterable[DataOp], setting: str) -> list[float]:
         found += [op.settings[setting]] if isinstance(op.settings.get(setting), float) else []
         found += [constant[0] for constant in op.constants if len(constant) == 1]
     return list(dict.fromkeys(float(f"{number:.6g}") for number in found))
+
+
+def shortest(number: float) -> float:
+    """The shortest decimal that stands for the same float32."""
+    return float(str(np.float32(number)))
+
+
+def windows(op: DataOp, rank: int, *settings: str) -> list[list[tuple[int, ...]]]:
+    """The settings along each choice of `rank` spatial axes. TensorFlow's op may have axes that torch's lacks."""
+    spatial = slice(2, None) if op.settings.get("data_format", "").startswith("NC") else slice(1, -1)
+    choices = (combinations(op.settings.get(setting, [])[spatial], rank) for setting in settings)
+    return [list(choice) for choice in zip(*choices, strict=False)]
 
 
 def epsilons_to_try(ops: Iterable[DataOp]) -> list[float]:

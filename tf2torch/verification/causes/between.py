@@ -15,6 +15,7 @@ from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.replay.measure import arrangements
 from tf2torch.replay.patched_run import INPUT
 from tf2torch.verification.causes import Guess, Original, numbers_in
+from tf2torch.verification.causes.arithmetic import constant_options, missing_arithmetic, sibling_options
 from tf2torch.verification.causes.attention import attention_options
 from tf2torch.verification.causes.masks import masked_mean_options
 from tf2torch.verification.causes.spatial import spatial_options
@@ -66,7 +67,8 @@ def between_guesses(
     if random := [step for step in history if tape.is_random(step)]:
         fix = "dropout is active before it. Call model.eval(), and pass training=self.training to F.dropout"
         yield Guess("training_mode", fix, lambda: tape.without(goal, history, random))
-    for step in (step for step in history if step.inputs and step.outputs and step.outputs[0] in tape.values):
+    steps = [step for step in history if step.inputs and step.outputs and step.outputs[0] in tape.values]
+    for step in steps:
         result, x = step.outputs[0], tape.values[step.inputs[0]]
         for cause, fix, compute in chain(
             spatial_options(tape, step, original, wanted),
@@ -74,6 +76,7 @@ def between_guesses(
             masked_mean_options(tape, step, original),
             bucket_options(tape, step, original),
             stft_options(tape, step),
+            sibling_options(tape, step),
         ):
             yield Guess(cause, fix, patch(result, compute))
         if step.kind in _CLIP_NAMES | _RECTIFIER_NAMES:
@@ -108,6 +111,13 @@ def between_guesses(
             for later in by_hand:
                 yield Guess("activation", f"{fix}, and torch something else. Use that", patch(later, function, x))
     yield from _wiring_guesses(tape, floats[:_NEARBY], history, names)
+    # These come last, since a cause above says more about the same change.
+    for step in steps:
+        for cause, fix, compute in constant_options(tape, step, ops):
+            yield Guess(cause, fix, patch(step.outputs[0], compute))
+    for value in floats[:_NEARBY]:
+        for cause, fix, compute in missing_arithmetic(tape.values[value], names.get(value, "a value before it"), ops):
+            yield Guess(cause, fix, patch(value, compute))
 
 
 def _reversed_channels(value: str, x: Tensor) -> Iterator[Guess]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import combinations, product
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.units import MappedModule
-from tf2torch.verification.causes import Guess
+from tf2torch.verification.causes import Guess, windows
 from tf2torch.verification.report import Cause
 
 
@@ -20,11 +20,9 @@ def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, ex
     module: Any = unit.module
     rank = len(module.kernel_size)
     sizes, wanted = given.shape[-rank:], expected.shape[-rank:]
-    recorded = next((op.settings for op in ops if "strides" in op.settings and op.weights), {})
-    # TensorFlow's op may have axes of size 1 that torch's lacks, on either side.
-    spatial = recorded.get("strides", [])[2:] if recorded.get("data_format", "").startswith("NC") else None
-    spatial = spatial or recorded.get("strides", [])[1:-1]
-    all_strides = [s for s in (module.stride, *combinations(spatial, rank)) if len(s) == rank]
+    recorded = [op for op in ops if "strides" in op.settings and op.weights][:1]
+    all_strides = [module.stride, *(strides for op in recorded for (strides,) in windows(op, rank, "strides"))]
+    pads_same = any(op.settings.get("padding") == "SAME" for op in recorded)
     dilations = [module.dilation, *((rate,) * rank for rate in (1, 2, 3, 4, 6, 8, 12, 16))]
     for strides, dilation in product(dict.fromkeys(all_strides), dict.fromkeys(dilations)):
         reach = [(k - 1) * d + 1 for k, d in zip(module.kernel_size, dilation, strict=True)]
@@ -38,7 +36,7 @@ def convolution_guesses(unit: MappedModule, ops: list[DataOp], given: Tensor, ex
             for mode in (
                 ("constant", "reflect", "replicate") if any(pads) and dilation == module.dilation else ("constant",)
             ):
-                is_same = list(before) == same and recorded.get("padding") == "SAME" and mode == "constant"
+                is_same = list(before) == same and pads_same and mode == "constant"
                 cause, fix = _describe(module, pads, mode, is_same, strides, dilation)
                 padded = partial(functional.pad, pad=pads, mode=mode)
                 yield Guess(cause, fix, partial(_convolve, module, pads, mode, strides, dilation), padded)
@@ -58,10 +56,12 @@ def _describe(
         )
     settings: dict[Cause, Sequence[int]] = {"stride": strides, "dilation": dilation}
     cause: Cause = "padding"
+    fixes = [] if not any(pads) and module.padding in ("valid", (0,) * len(strides)) else [fix]
     for name, value in reversed(settings.items()):
         if tuple(value) != (own := tuple(getattr(module, name))):
-            cause, fix = name, f"its {name} is {own}, TensorFlow's is {tuple(value)}. Set that. {fix}"
-    return cause, fix
+            cause = name
+            fixes.insert(0, f"its {name} is {own}, TensorFlow's is {tuple(value)}. Set that")
+    return cause, ". ".join(fixes or [fix])
 
 
 def _convolve(module: Any, pads: list[int], mode: str, strides: Any, dilation: Any, x: Tensor) -> Any:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from tf2torch import nn as tf_nn
 from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.verification.causes import Options, Original, epsilons_to_try
+from tf2torch.verification.causes import Options, Original, epsilons_to_try, windows
 from tf2torch.verification.report import Cause
 from tf2torch.verification.tape import Tape
 
@@ -74,9 +74,10 @@ def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[DataOp]) -> 
     rank = int(name[len("max_pool")])
     own = (name[:3].title(), given["kernel_size"], given.get("stride") or given["kernel_size"])
     recorded = [
-        (op.kind[:3], tuple(op.settings["ksize"][-1 - rank : -1]), tuple(op.settings["strides"][-1 - rank : -1]))
+        (op.kind[:3], *window)
         for op in ops
-        if op.kind.startswith(("MaxPool", "AvgPool")) and "ksize" in op.settings
+        if op.kind.startswith(("MaxPool", "AvgPool"))
+        for window in windows(op, rank, "ksize", "strides")
     ]
     for number, (kind, kernel, stride) in enumerate([own, *recorded]):
         cause: Cause = "pooling" if number else "padding"

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.graph.dataflow import DataOp
-from tf2torch.verification.causes import Options, Original
+from tf2torch.verification.causes import Options, Original, shortest
 from tf2torch.verification.tape import Tape
 
 
@@ -21,7 +20,7 @@ def clips_in(ops: list[DataOp]) -> dict[str, Callable[[Tensor], Tensor]]:
 
     def limits(kind: str) -> list[float | None]:
         found = (c[0] for op in ops if op.kind in (kind, "ClipByValue") for c in op.constants if len(c) == 1)
-        return [*dict.fromkeys(map(_short, found)), None]
+        return [*dict.fromkeys(map(shortest, found)), None]
 
     pairs = [(low, high) for low, high in product(limits("Maximum"), limits("Minimum")) if low != high]
     return {
@@ -36,12 +35,7 @@ def bucket_options(tape: Tape, step: TorchOp, original: Original) -> Options:
         return
     x, dtype = tape.values[step.inputs[-1 if step.kind == "searchsorted" else 0]], tape.values[step.outputs[0]].dtype
     for edges in (op.settings["boundaries"] for op in original.ops if op.kind == "Bucketize"):
-        listed = list(map(_short, edges))
+        listed = list(map(shortest, edges))
         fix = f"its buckets are not TensorFlow's. Use torch.bucketize(x, torch.tensor({listed}), right=True)"
         bucketize = partial(torch.bucketize, right=True, out_int32=dtype == torch.int32)
         yield "bucket_edges", fix, partial(bucketize, x.contiguous(), torch.tensor(listed, device=x.device))
-
-
-def _short(number: float) -> float:
-    """The shortest decimal that stands for the same float32."""
-    return float(str(np.float32(number)))
