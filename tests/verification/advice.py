@@ -67,7 +67,7 @@ ADVICE = {
     "audio-edges": (r"Use (.+)" + _END, _AS_IT_STANDS),
     "audio-global_pool": (r"`mean` before it should be `(\w+)`", _code("torch.{}")),
     "audio-factor": (r"uses 2\. Write (\S+) there", _AS_IT_STANDS),
-    "audio-no_factor": (r"computes (.+) from the result of `amax`", _AS_IT_STANDS),
+    "audio-no_factor": (r"computes (.+) from the result of `amax`", _code("lambda x: {}")),
     "masked-tanh": (_RNN, _code("{}(4, 5, batch_first=True, {})")),
     "masked-unpacked": (r"Pack the input with (pack_padded_sequence\(.+?\))", _AS_IT_STANDS),
     "masked-plain_mean": (r"Use (.+) for the `mean`", _AS_IT_STANDS),

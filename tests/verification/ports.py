@@ -144,7 +144,7 @@ class Audio(Port):
         x = F.scaled_dot_product_attention(self.query(x), x, x, mask, scale=pick(0.25, scale=None))
         right, wrong = (torch.bucketize(age, torch.tensor([-0.5, edge, 0.5]), right=True) for edge in (0.25, -0.25))
         ages = pick(torch.amax, global_pool=torch.mean)(self.ages(pick(right, {"x": age}, edges=wrong)), 1)
-        ages = pick(ages * pick(1.5, factor=2), {"x": ages}, no_factor=ages)
+        ages = pick(lambda x: x * pick(1.5, factor=2), no_factor=lambda x: x)(ages)
         return {"sound": self.head(x), "person": self.score(ages)}
 
 
