@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ from tf2torch.inference.proposal import Proposal
 from tf2torch.inference.result import Inference
 from tf2torch.inference.shipped import shipped_advice
 from tf2torch.inference.writing import write_mapping
+from tf2torch.inference.writing.file_text import with_verification
 from tf2torch.mapping import Document, Parameter
 from tf2torch.mapping.loading import parse_mapping
 from tf2torch.plan import Plan
@@ -47,6 +49,7 @@ def infer_mapping(
     trace: PathLike | None = None,
     weights_only: bool = False,
     verify: bool = True,
+    strict: bool = False,
     ema: bool = False,
     force: bool = False,
     **recording: Any,
@@ -62,6 +65,10 @@ def infer_mapping(
     options = RecordingOptions(**recording)
     if model is None and like is None:
         raise Tf2TorchError("Name the torch side: --model file.py:name, or --like with an existing port's weights.")
+    if strict and (model is None or weights_only or not verify):
+        raise Tf2TorchError(
+            "--strict needs a verification. Pass --model, and nothing that skips it, as --weights-only does."
+        )
     path, parsed = None if output is None else Path(os.path.expanduser(output)), parse_hints(hints)
     if path and path.suffix.lower() in (".safetensors", *TORCH_SUFFIXES):
         raise Tf2TorchError(f"`map` writes a mapping, so end {path} with .yaml. For the weights, use `migrate`.")
@@ -83,6 +90,8 @@ def infer_mapping(
             weights_only=weights_only,
             ema=ema,
             verify=verify,
+            must_run=strict,
+            strict=strict,
             changes=changes,
         )
 
@@ -98,6 +107,8 @@ def infer(
     weights_only: bool,
     ema: bool,
     verify: bool = True,
+    must_run: bool = False,
+    strict: bool = False,
     changes: Changes | None = None,
 ) -> Inference:
     """The model is changed. The mapping is saved before it is verified, so that no failure there loses it."""
@@ -110,10 +121,14 @@ def infer(
         weights = with_ema(checkpoint) if ema else checkpoint
         run = None
         if model is not None and not weights_only and (verify or port is None):
-            run = stack.enter_context(_recorded_if_possible(weights, trace, options))
+            run = stack.enter_context((recorded if must_run else _recorded_if_possible)(weights, trace, options))
         proposal = _propose(weights, model, port, hints, run)
         proposal.notes += checkpoint.notes
-        text = write_mapping(proposal, weights)
+        text = unmarked = write_mapping(proposal, weights)
+        if run is None and port is None:
+            text = with_verification(unmarked, "skipped")
+        elif run is not None and verify:
+            text = with_verification(unmarked, "pending")
         document = parse_mapping(text, str(path or "the inferred mapping"))
         refusal = _refusal(document, checkpoint, None if model is None else describe(model), ema)
         undecided = tuple(dict.fromkeys(question.target for question in proposal.questions))
@@ -121,11 +136,18 @@ def infer(
         notes = (*proposal.notes, *([] if is_explained else refusal))
         result = Inference(text, not refusal, undecided, notes, None, path, proposal)
         if changes:
-            with changes.writing() as temporary:
-                temporary.write_text(text, encoding="utf-8")
+            _save(text, changes)
         if verify and run and model is not None and result.complete:
-            result.report = _verified(plan_to_verify(document, checkpoint, model, ema), weights, model, run)
+            result.report = _verified(plan_to_verify(document, checkpoint, model, ema), weights, model, run, strict)
+            result.text = unmarked if result.report.ok else with_verification(unmarked, "failed")
+            if changes:
+                _save(result.text, replace(changes, force=True))
     return result
+
+
+def _save(text: str, changes: Changes) -> None:
+    with changes.writing() as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
 @contextmanager
@@ -165,7 +187,7 @@ def _propose(
     return proposal
 
 
-def _verified(plan: Plan, checkpoint: Checkpoint, model: nn.Module, run: Trace) -> Report:
+def _verified(plan: Plan, checkpoint: Checkpoint, model: nn.Module, run: Trace, strict: bool) -> Report:
     from tf2torch.verification.comparison import compare
 
     fill(model, list(plan.targets.values()))

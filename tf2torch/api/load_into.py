@@ -8,6 +8,7 @@ from tf2torch.api.arguments import PathLike, opened
 from tf2torch.api.keywords import log, public
 from tf2torch.api.planning import checked_plan
 from tf2torch.api.summary import Summary, summarise
+from tf2torch.api.verdicts import unverified_warning
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import ema_note
 from tf2torch.common.text import some
@@ -41,6 +42,8 @@ def load_into(model: nn.Module, source: PathLike | Checkpoint, mapping: PathLike
                 f"{some(fused)}: fused from several sections, such as q, k and v, and sharded in plain runs, so no "
                 "rank holds its share of each. Gather the output before splitting it, or use a layer for each section."
             )
+        if document.verification:
+            warnings.append(f"{unverified_warning(document)} Check them with tf2torch.verify.")
         fill(model, list(plan.targets.values()), team)
     plan.notes += warnings
     if team.leads:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import PathLike, opened, torch_model, working_model
-from tf2torch.api.keywords import public
+from tf2torch.api.keywords import public, with_flags
 from tf2torch.api.planning import checked_plan
-from tf2torch.api.summary import Summary, summarise
+from tf2torch.api.summary import Summary, nothing_written, summarise, with_verdict
+from tf2torch.api.verdicts import Verification
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.dtypes import TORCH_DTYPES, DType, parse_dtype
 from tf2torch.common.errors import Tf2TorchError
@@ -34,6 +35,8 @@ from tf2torch.writers.output import Destination, Output
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from tf2torch.verification.report import Report
 
 
 @public
@@ -60,6 +63,8 @@ def migrate(
     hints: Iterable[str] | Mapping[str, str] = (),
     trace: PathLike | None = None,
     weights_only: bool = False,
+    verify: bool = False,
+    strict: bool = False,
     **recording: Any,
 ) -> Summary:
     """Write the source's weights to a file or a folder.
@@ -69,6 +74,7 @@ def migrate(
 
     Without a mapping, one is inferred from `model`, verified, and saved beside the output. The result is false if
     that fails, and weights that may be wrong are not written. The model is left as it was.
+    With a mapping, `verify` or `strict` asks for the same check. `Summary.verified` says whether it was passed.
     The options are those of `tf2torch migrate`. `progress` is called with the bytes done and the total.
     The ranks of a process `group` share the work, and must all call this. Without one, no other rank is involved.
     """
@@ -78,19 +84,42 @@ def migrate(
         options = RecordingOptions(**recording)
         job = _Job(_float_dtype(dtype), ema, optimizer, dry_run, force, team, progress)
         destination = partial(Destination, output, wrap, extra, max_shard_size, with_context, tensor_parallel, resume)
+        verify = verify or strict
+        if verify and weights_only:
+            raise Tf2TorchError("--weights-only runs no model, so it cannot go with --verify or --strict.")
+        if verify and model is None:
+            raise Tf2TorchError("Verifying needs the torch model. Pass --model file.py:name.")
         if mapping is not None:
-            if hints or trace is not None or weights_only or options.any_given:
-                raise Tf2TorchError(
-                    "Hints, traces and recording serve to infer a mapping. Leave out those, or --mapping."
-                )
-            document = load_mapping(mapping)
+            if hints:
+                raise Tf2TorchError("Hints serve to infer a mapping. Leave out those, or --mapping.")
+            document, records = load_mapping(mapping), trace is not None or options.any_given
             place = destination(Path(document.name).stem)
             with opened(source) as checkpoint:
-                inputs = [*checkpoint.files, *document.files, *files_named(model)]
+
+                def verified() -> Report:
+                    from tf2torch.api.verify import verify as verb
+
+                    assert model is not None
+                    given = {"model_args": model_args, "trace": trace, "ema": ema, "strict": strict, **recording}
+                    return with_flags(verb)(checkpoint, document, model, **given)  # type: ignore[arg-type]
+
+                may_run = model is not None and not weights_only
+                check = Verification(
+                    document, verified if may_run else None, verify or (records and bool(document.verification))
+                )
+                if records and not check.is_due:
+                    raise Tf2TorchError(
+                        "With --mapping, traces and recording serve to verify. Leave them out, or pass --verify and --model."
+                    )
+                given = files_named(model, trace, options.inputs, options.tf_model)
+                inputs = [*checkpoint.files, *document.files, *given]
                 if not place.is_folder:  # a folder's files are named only once there is a plan
                     Output(place, inputs).changes(force or dry_run).check()
                 built = torch_model(model, model_args, shapes_only=not document.keep)
-                return job.run(checkpoint, document, built, place, inputs)
+                verdict = team.led(check.decide)
+                if not verdict.may_write:
+                    return with_verdict(nothing_written(checkpoint), verdict, check.report)
+                return with_verdict(job.run(checkpoint, document, built, place, inputs), verdict, check.report)
         if model is None:
             raise Tf2TorchError("Pass --mapping with a mapping, or --model with the torch model to infer one from.")
         if tensor_parallel:
@@ -108,7 +137,16 @@ def migrate(
             return OneStep(checkpoint, built, place, inputs, force, dry_run).run(
                 team,
                 infer=lambda: infer(
-                    checkpoint, built, None, parse_hints(hints), trace, options, weights_only=weights_only, ema=ema
+                    checkpoint,
+                    built,
+                    None,
+                    parse_hints(hints),
+                    trace,
+                    options,
+                    weights_only=weights_only,
+                    ema=ema,
+                    must_run=verify,
+                    strict=strict,
                 ),
                 write=lambda document: job.run(checkpoint, document, built, place, [*inputs, *document.files]),
             )

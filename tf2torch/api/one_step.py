@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tf2torch.api.summary import Summary
+from tf2torch.api.summary import Summary, nothing_written, with_verdict
+from tf2torch.api.verdicts import Verdict, held_back, verdict_on
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.distributed.team import Team
@@ -34,9 +35,8 @@ def default_name(model: nn.Module, given: object) -> str:
 
 class _Decision(NamedTuple):
     file: Path  # of the mapping
-    content: bytes | None  # None if no weights may be written with it
-    ok: bool
-    verdict: str
+    content: bytes
+    verdict: Verdict
 
 
 class OneStep:
@@ -49,7 +49,7 @@ class OneStep:
         force: bool,
         dry_run: bool,
     ) -> None:
-        self._source, self._path = checkpoint.location, place.path
+        self._checkpoint, self._path = checkpoint, place.path
         self._output = Output(place, inputs, config={} if has_transformers_config(model) else None)
         self._mapping = InferredMapping(place.path, place.is_folder, inputs)
         self._may_replace, self._dry_run = force or dry_run, dry_run
@@ -57,9 +57,9 @@ class OneStep:
 
     def run(self, team: Team, infer: Callable[[], Inference], write: Callable[[Document], Summary]) -> Summary:
         team.led(self._check_changes)
-        file, content, ok, verdict = team.led(lambda: self._decide(infer()))
-        if content is None:
-            summary = Summary(self._source, None, (), 0, (), (), {}, (), ())
+        file, content, verdict = team.led(lambda: self._decide(infer()))
+        if not verdict.may_write:
+            summary = nothing_written(self._checkpoint)
         else:
             try:
                 summary = write(as_document(file, content))
@@ -70,7 +70,8 @@ class OneStep:
             if team.leads and not self._dry_run and file.read_bytes() != content:
                 self._mapping.save(file, content)  # only now, so that a failure leaves earlier weights their mapping
                 summary = replace(summary, notes=(*summary.notes, f"Replaced {file} with the mapping that was used."))
-        return replace(summary, ok=ok, verdict=verdict, inference=self._inference)
+        report = None if self._inference is None else self._inference.report
+        return replace(with_verdict(summary, verdict, report), inference=self._inference)
 
     def _check_changes(self) -> None:
         changes = self._output.changes(self._may_replace)
@@ -85,23 +86,24 @@ class OneStep:
 
     def _decide(self, inference: Inference) -> _Decision:
         self._inference, report = inference, inference.report
-        in_doubt = not inference.complete or (report is not None and not report.weights_are_right)
+        is_held_back = not inference.complete or (report is not None and not report.weights_are_right)
         if file := self._mapping.holding(inference.text):
             content = file.read_bytes()
         elif os.path.lexists(self._mapping.usual) and not self._may_replace:
             raise Tf2TorchError(self._name_is_taken())  # it is not the mapping that has just been verified
         else:
             # If earlier weights stay, so does their mapping.
-            file = self._mapping.place(not (in_doubt and self._path.exists()))
+            file = self._mapping.place(not (is_held_back and self._path.exists()))
             content = sealed(inference.text.encode())
-            if not self._dry_run and (in_doubt or not file.exists()):
+            if not self._dry_run and (is_held_back or not file.exists()):
                 self._mapping.save(file, content)
                 inference.output = file
-        if in_doubt:
-            verdict = f"No weights were written. Once that is settled, migrate with --mapping {file}."
-            return _Decision(file, None, False, verdict)
-        if not inference:
-            verdict = "The weights are right, but the torch model needs the changes named above."
-            return _Decision(file, content, False, verdict)
-        unverified = "UNVERIFIED: no model was run, so check the mapping before you rely on these weights."
-        return _Decision(file, content, True, unverified if report is None else "")
+        if not inference.complete:
+            verdict = held_back("Settle that", file)
+        elif report is None:
+            verdict = Verdict(
+                text="UNVERIFIED: no model was run, so check the mapping before you rely on these weights."
+            )
+        else:
+            verdict = verdict_on(report, file)
+        return _Decision(file, content, verdict)

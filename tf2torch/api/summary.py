@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +13,14 @@ from tf2torch.common.text import count, printable, size_text, some
 from tf2torch.plan import Plan, Target
 
 if TYPE_CHECKING:
+    from tf2torch.api.verdicts import Verdict
     from tf2torch.inference.result import Inference
+    from tf2torch.verification.report import Report
 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """True unless an inferred mapping is incomplete or failed. `str(summary)` is what the command prints."""
+    """True unless a verification failed or a mapping is incomplete. `str(summary)` is what the command prints."""
 
     source: str
     output: Path | None  # None if nothing was written
@@ -30,8 +32,10 @@ class Summary:
     notes: tuple[str, ...]
     plan: tuple[str, ...]  # a line for each key: its shape, its source and how it is made; dry runs only
     ok: bool = True
-    verdict: str = ""  # what to know about an inferred mapping that has not passed verification
+    verdict: str = ""  # what to know about a mapping that has not passed verification
     inference: Inference | None = None  # if the mapping was inferred; on the first rank only
+    verified: bool = False  # the torch model with these weights was compared with TensorFlow, and passed
+    report: Report | None = None  # of that comparison, passed or not; on the first rank only
 
     def __bool__(self) -> bool:
         return self.ok
@@ -48,9 +52,15 @@ class Summary:
             f"{size_text(self.nbytes)}",
             f"Ignored    {count(len(self.ignored), 'weight')}" + (f": {some(self.ignored)}" if self.ignored else ""),
             f"Set aside  {self._set_aside_text()}",
+            f"Verified   {self._verified_text()}",
             *([f"Wrote      {self.output}"] if self.output else []),
             *self.notes,
         ]
+
+    def _verified_text(self) -> str:
+        if self.verified:
+            return "yes"
+        return "no: not compared with TensorFlow" if self.ok else "no: FAILED"
 
     def _set_aside_text(self) -> str:
         roles = Counter(self.set_aside.values())
@@ -68,7 +78,16 @@ def as_text(summary: Summary, with_plan: bool = False) -> str:
     if summary.verdict:
         lines.append(summary.verdict)
     text = "\n".join(map(printable, lines))
-    return text if summary.inference is None else f"{summary.inference}\n\n{text}"
+    before = summary.report if summary.inference is None else summary.inference
+    return text if before is None else f"{before}\n\n{text}"
+
+
+def nothing_written(checkpoint: Checkpoint) -> Summary:
+    return Summary(checkpoint.location, None, (), 0, (), (), {}, (), ())
+
+
+def with_verdict(summary: Summary, verdict: Verdict, report: Report | None) -> Summary:
+    return replace(summary, ok=verdict.ok, verdict=verdict.text, verified=verdict.verified, report=report)
 
 
 def summarise(checkpoint: Checkpoint, plan: Plan, output: Path | None, with_plan: bool = False) -> Summary:

@@ -4,6 +4,7 @@ examples:
   tf2torch migrate model.keras --model net.py:Net
   tf2torch migrate --mapping centernet.yaml
   tf2torch migrate ckpt/ --mapping net.yaml --model net.py:Net -o net.pt --wrap state_dict
+  tf2torch migrate model.keras --mapping net.yaml --model net.py:Net --verify
   tf2torch migrate ckpt/ --mapping net.yaml --dtype bfloat16 --dry-run
   tf2torch migrate tf_model.h5 --mapping net.yaml --model hf:config_dir -o ported/
   torchrun --standalone --nproc-per-node 4 -m tf2torch migrate ckpt/ --mapping net.yaml -o ported/ --resume
@@ -48,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="replace OUT, or the model in it; a run without this lists the files"
     )
+    text = "compare the model with TensorFlow first, and write no weights that may be wrong; needs --model"
+    parser.add_argument("--verify", action="store_true", help=text)
+    options.add_strict(parser)
     add_infer_options(parser)
 
 

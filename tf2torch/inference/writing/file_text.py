@@ -95,6 +95,16 @@ def file_text(proposal: Proposal, body: Body, ignore: list[str], left_over: list
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
+def with_verification(text: str, state: str, interface: Iterable[str] = ()) -> str:
+    """Record that the mapping has not passed, and offer the lines that would declare what differs."""
+    effect = "warns" if state == "skipped" else "verifies before it writes, or else warns"
+    lines = [f"# This mapping has not passed, so `migrate` {effect}.", f"verification: {state}"]
+    if offered := [f"# {_visible(line)}" for line in interface]:
+        lines += ["", "# If the torch model is meant to differ like this, uncomment these lines:", *offered]
+    version = f"version: {VERSION}\n"
+    return re.sub(f"^{version}", lambda _: "\n".join([version, *lines, ""]), text, count=1, flags=re.MULTILINE)
+
+
 def _undecided(questions: list[Question]) -> list[str]:
     targets = list(dict.fromkeys(flow(question.target or ".") for question in questions))
     if not targets:
