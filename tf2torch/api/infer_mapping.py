@@ -11,24 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import PathLike, opened, recorded, torch_model, working_model
 from tf2torch.api.keywords import public
-from tf2torch.api.planning import checked_plan, plan_to_verify
+from tf2torch.api.planning import checked_plan
+from tf2torch.api.verdicts import verified
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.common.errors import MappingError, NothingToRun, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
-from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
-from tf2torch.inference.proposal import Proposal
+from tf2torch.inference.proposal import NAME, Proposal
 from tf2torch.inference.result import Inference
 from tf2torch.inference.shipped import shipped_advice
 from tf2torch.inference.writing import write_mapping
 from tf2torch.inference.writing.file_text import with_verification
 from tf2torch.mapping import Document, Parameter
 from tf2torch.mapping.loading import parse_mapping
-from tf2torch.plan import Plan
 from tf2torch.verification.report import Report
 from tf2torch.writers.changes import Changes, files_named
 from tf2torch.writers.output import TORCH_SUFFIXES
@@ -124,24 +123,27 @@ def infer(
             run = stack.enter_context((recorded if must_run else _recorded_if_possible)(weights, trace, options))
         proposal = _propose(weights, model, port, hints, run)
         proposal.notes += checkpoint.notes
-        text = unmarked = write_mapping(proposal, weights)
-        if run is None and port is None:
-            text = with_verification(unmarked, "skipped")
-        elif run is not None and verify:
-            text = with_verification(unmarked, "pending")
+        unmarked = write_mapping(proposal, weights)
+        text = with_verification(unmarked, "pending" if run and verify else "skipped")
         document = parse_mapping(text, str(path or "the inferred mapping"))
         refusal = _refusal(document, checkpoint, None if model is None else describe(model), ema)
         undecided = tuple(dict.fromkeys(question.target for question in proposal.questions))
         is_explained = undecided or proposal.models_differ
-        notes = (*proposal.notes, *([] if is_explained else refusal))
+        notes = tuple(dict.fromkeys(proposal.notes))
+        if not is_explained:
+            notes += tuple(line for line in refusal if line.strip() not in notes)
         result = Inference(text, not refusal, undecided, notes, None, path, proposal)
         if changes:
             _save(text, changes)
-        if verify and run and model is not None and result.complete:
-            result.report = _verified(plan_to_verify(document, checkpoint, model, ema), weights, model, run, strict)
+        if not verify or run is None or model is None:
+            return result
+        if result.complete:
+            result.report = verified(document, checkpoint, model, run, ema, strict)
             result.text = unmarked if result.report.ok else with_verification(unmarked, "failed")
             if changes:
                 _save(result.text, replace(changes, force=True))
+        elif proposal.suspects_fault:
+            result.trial = _trial(proposal, checkpoint, model, run, ema)
     return result
 
 
@@ -187,13 +189,16 @@ def _propose(
     return proposal
 
 
-def _verified(plan: Plan, checkpoint: Checkpoint, model: nn.Module, run: Trace, strict: bool) -> Report:
-    from tf2torch.verification.comparison import compare
-
-    fill(model, list(plan.targets.values()))
-    report = compare(model.eval(), checkpoint, plan, run, None)
-    report.warnings += checkpoint.notes
-    return report
+def _trial(proposal: Proposal, checkpoint: Checkpoint, model: nn.Module, run: Trace, ema: bool) -> Report | None:
+    """A fault in the model keeps every candidate from fitting. Verifying the likeliest ones may name that fault."""
+    guesses = [question.candidates[0] for question in proposal.questions if question.candidates]
+    completed = replace(proposal, rules=[*proposal.rules, *guesses], questions=[])
+    try:
+        text = write_mapping(completed, with_ema(checkpoint) if ema else checkpoint)
+        report = verified(parse_mapping(text, NAME), checkpoint, model, run, ema, strict=False)
+    except MappingError:
+        return None  # the models differ in more than these choices
+    return report if report.mismatches else None
 
 
 def _refusal(document: Document, checkpoint: Checkpoint, model: Mapping[str, Parameter] | None, ema: bool) -> list[str]:

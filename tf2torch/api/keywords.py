@@ -20,6 +20,7 @@ from tf2torch.common.text import nearest, printable
 _Verb = TypeVar("_Verb", bound=Callable[..., Any])
 
 _SWITCHES = ["as_is", "dry_run", "ema", "force", "optimizer", "resume", "weights_only", "with_context"]
+_SWITCHES += ["strict", "verify"]
 _SWITCHES += [field.name for field in fields(RecordingOptions) if field.default is False]
 _OTHERS = ["dtype", "extra", "html", "like", "mapping", "max_shard_size", "model", "model_args", "output"]
 _OTHERS += ["tensor_parallel", "trace", "weights", "wrap", *(field.name for field in fields(RecordingOptions))]
@@ -38,7 +39,7 @@ _FLAG = r"""(?<![^\s(])(?P<tick>`?)(?P<flag>--[a-z][a-z-]*|-o)
 _ABOUT_A_COMMAND = r"`tf2torch\ [^.\n]*"
 # The attributes of results that hold messages, and those that hold further results.
 _MESSAGES = ("notes", "warnings", "failure", "fix", "verdict", "_how_to_decide")
-_PARTS = ("inference", "report", "layers", "outputs")
+_PARTS = ("inference", "report", "trial", "layers", "outputs")
 
 
 def public(verb: _Verb) -> _Verb:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import PathLike, opened, torch_model, working_model
-from tf2torch.api.keywords import public, with_flags
+from tf2torch.api.keywords import public
 from tf2torch.api.planning import checked_plan
 from tf2torch.api.summary import Summary, nothing_written, summarise, with_verdict
 from tf2torch.api.verdicts import Verification
@@ -35,8 +35,6 @@ from tf2torch.writers.output import Destination, Output
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from tf2torch.verification.report import Report
 
 
 @public
@@ -74,7 +72,8 @@ def migrate(
 
     Without a mapping, one is inferred from `model`, verified, and saved beside the output. The result is false if
     that fails, and weights that may be wrong are not written. The model is left as it was.
-    With a mapping, `verify` or `strict` asks for the same check. `Summary.verified` says whether it was passed.
+    With a mapping, the same check is made for `verify` or `strict`, or if the mapping records that it has not passed.
+    `Summary.verified` says whether a check was passed.
     The options are those of `tf2torch migrate`. `progress` is called with the bytes done and the total.
     The ranks of a process `group` share the work, and must all call this. Without one, no other rank is involved.
     """
@@ -92,31 +91,16 @@ def migrate(
         if mapping is not None:
             if hints:
                 raise Tf2TorchError("Hints serve to infer a mapping. Leave out those, or --mapping.")
-            document, records = load_mapping(mapping), trace is not None or options.any_given
+            document, to_run = load_mapping(mapping), None if weights_only else model
+            check = Verification(document, to_run, model_args, trace, options, ema, strict, is_demanded=verify)
             place = destination(Path(document.name).stem)
             with opened(source) as checkpoint:
-
-                def verified() -> Report:
-                    from tf2torch.api.verify import verify as verb
-
-                    assert model is not None
-                    given = {"model_args": model_args, "trace": trace, "ema": ema, "strict": strict, **recording}
-                    return with_flags(verb)(checkpoint, document, model, **given)  # type: ignore[arg-type]
-
-                may_run = model is not None and not weights_only
-                check = Verification(
-                    document, verified if may_run else None, verify or (records and bool(document.verification))
-                )
-                if records and not check.is_due:
-                    raise Tf2TorchError(
-                        "With --mapping, traces and recording serve to verify. Leave them out, or pass --verify and --model."
-                    )
                 given = files_named(model, trace, options.inputs, options.tf_model)
                 inputs = [*checkpoint.files, *document.files, *given]
                 if not place.is_folder:  # a folder's files are named only once there is a plan
                     Output(place, inputs).changes(force or dry_run).check()
                 built = torch_model(model, model_args, shapes_only=not document.keep)
-                verdict = team.led(check.decide)
+                verdict = team.led(lambda: check.decide(checkpoint))
                 if not verdict.may_write:
                     return with_verdict(nothing_written(checkpoint), verdict, check.report)
                 return with_verdict(job.run(checkpoint, document, built, place, inputs), verdict, check.report)

@@ -99,7 +99,9 @@ class OneStep:
                 self._mapping.save(file, content)
                 inference.output = file
         if not inference.complete:
-            verdict = held_back("Settle that", file)
+            verdict = held_back(
+                f"Change the torch model and run this again with --force, or complete the mapping and add --mapping {file}."
+            )
         elif report is None:
             verdict = Verdict(
                 text="UNVERIFIED: no model was run, so check the mapping before you rely on these weights."

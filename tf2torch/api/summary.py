@@ -46,6 +46,8 @@ class Summary:
     __repr__ = __str__
 
     def _lines(self) -> list[str]:
+        said = {*(self.inference.notes if self.inference is not None else ())}
+        said.update(self.report.warnings if self.report is not None else ())
         return [
             f"Source     {self.source}",
             f"Mapped     {count(len(self.mapped), 'tensor')} to {count(len(self.keys), 'key')}, "
@@ -54,7 +56,7 @@ class Summary:
             f"Set aside  {self._set_aside_text()}",
             f"Verified   {self._verified_text()}",
             *([f"Wrote      {self.output}"] if self.output else []),
-            *self.notes,
+            *(note for note in dict.fromkeys(self.notes) if note not in said),
         ]
 
     def _verified_text(self) -> str:

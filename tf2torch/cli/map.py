@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.takes_path(parser.add_argument("-o", "--output", required=True, metavar="M", help="the mapping to write"))
     parser.add_argument("--ema", action="store_true", help="take the weights' moving averages")
     parser.add_argument("--force", action="store_true", help="replace M if it exists")
-    options.add_strict(parser)
+    text = "fail if the pass has a condition, or leaves a layer, an output or a choice unchecked"
+    parser.add_argument("--strict", action="store_true", help=text)
     add_infer_options(parser)
 
 

@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     text = "compare the model with TensorFlow first, and write no weights that may be wrong; needs --model"
     parser.add_argument("--verify", action="store_true", help=text)
-    options.add_strict(parser)
+    text = "verify, and fail if the pass has a condition, or leaves a layer, an output or a choice unchecked"
+    parser.add_argument("--strict", action="store_true", help=text)
     add_infer_options(parser)
 
 

@@ -11,6 +11,7 @@ from tf2torch.common.boxes import Shape
 from tf2torch.common.text import shared_depth
 from tf2torch.inference.layers import Link, SourceLayer, TargetLayer
 from tf2torch.inference.layout_context import LayoutContext
+from tf2torch.inference.locally_connected import local_conversions
 from tf2torch.inference.proposal import FlatRule, Ops, layer_rule, tensor_rule
 from tf2torch.inference.reshaping import rearrange, reorder_blocks, reshapings
 from tf2torch.inference.source_layers import read_with
@@ -99,6 +100,8 @@ class TrialConversion:
                 advice = ""
                 if name == "bias" and not context.is_recorded:
                     advice = ". If a batch norm follows it, add `omit: bias`, and `fold_bias` there"
+                if getattr(self._target_layers[0].module, "affine", True) is False:
+                    advice = ". Build it with affine=True"
                 return f"it has a {name}, and the torch layer has none{advice}"
         is_norm = source_layer.family == "batch_norm"
         missing = [name for name in keys if name not in shapes and name not in _NEUTRAL]
@@ -186,6 +189,8 @@ def candidates_of(link: Link, context: LayoutContext) -> list[Candidate]:
     """The conversions that fit, the likeliest first. Raises Misfit, with the reason, if there is none."""
     if not link.is_whole or min(len(link.source_layers), len(link.target_layers)) > 1:
         raise Misfit("the two models fuse these layers differently")
+    if len(link.pairs) == 1 and (orders := local_conversions(link.source_layers[0], link.target_layers[0])):
+        return [Candidate(rules, "the order of its axes") for rules in orders]
     reasons: list[tuple[int, str]] = []
     for choice in _choices(link.source_layers[0], link.target_layers[0]):
         try:

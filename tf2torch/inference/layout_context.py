@@ -39,6 +39,10 @@ class LayoutContext:
     def is_depthwise(self, kernel: Tensor) -> bool:
         return bool(re.search(r"depthwise|(?<![a-z])dw", f"{kernel.path} {kernel.name}".lower()))
 
+    def is_in_fused_cell(self, kernel: Tensor) -> bool:
+        """Whether one op runs a whole LSTM with it."""
+        return False
+
     def flattened(self, dense: SourceLayer, inputs: int) -> list[list[int]]:
         """Shapes, or just channels, that its input may have had before a Flatten."""
         feeds_it = (other.rows == inputs != other.size // other.rows != dense.rows for other in self._dense)
@@ -86,6 +90,9 @@ class RecordedLayoutContext(LayoutContext):
     def is_depthwise(self, kernel: Tensor) -> bool:
         users = self._flow.users.get(kernel.path)
         return "Depthwise" in users[0].kind if users else super().is_depthwise(kernel)
+
+    def is_in_fused_cell(self, kernel: Tensor) -> bool:
+        return any(op.kind in ("BlockLSTM", "LSTMBlockCell") for op in self._flow.users.get(kernel.path, []))
 
     def _values_near(self, layer: SourceLayer, is_after: bool) -> list[str]:
         flow, users = self._flow, self._flow.users.get(layer.members[0], [])[:1]

@@ -20,6 +20,7 @@ from tf2torch.inference.evaluation import Evaluator
 from tf2torch.inference.hints import Hint, mark_hinted
 from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.layout_context import LayoutContext, RecordedLayoutContext
+from tf2torch.inference.locally_connected import with_local_biases_joined
 from tf2torch.inference.proposal import FlatRule, Proposal
 from tf2torch.inference.proposing import ProposalBuilder, map_statistics
 from tf2torch.inference.source_layers import find_source_layers
@@ -99,7 +100,8 @@ def _normalises_input(part: Part) -> bool:
 
 
 def _read_sides(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], context: LayoutContext) -> _Sides:
-    source_layers, target_layers = find_source_layers(checkpoint, context.is_depthwise), find_target_layers(model)
+    source_layers = find_source_layers(checkpoint, context)
+    target_layers = with_local_biases_joined(find_target_layers(model), source_layers)
     mark_hinted(hints, checkpoint, source_layers, target_layers)
     return _Sides(source_layers, target_layers)
 
@@ -167,7 +169,9 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
         first = [errors["input", part] for part in graphs.sources if not part.before and ("input", part) in errors]
         return bool(first) and max(first) <= evaluator.noise
 
-    return sides.proposal(builder, normalises_alike)
+    proposal = sides.proposal(builder, normalises_alike)
+    proposal.suspects_fault = any(choice.ties and not choice.is_exact for choice in tie_breaker.choices)
+    return proposal
 
 
 def _add_by_name(builder: ProposalBuilder, naming: Naming) -> None:

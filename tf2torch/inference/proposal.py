@@ -56,6 +56,7 @@ class Proposal:
     notes: list[str] = field(default_factory=list)  # how it was made, and how the two models differ
     keep: list[str] = field(default_factory=list)  # buffers that the torch model makes for itself
     models_differ: bool = False  # one model has layers that the other lacks, and the notes list them
+    suspects_fault: bool = False  # at some open choice, no candidate gave TensorFlow's values
 
 
 def one_or_list(names: list[str]) -> Names:

@@ -10,6 +10,8 @@ from torch import nn
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
+from tf2torch.inference.differences import explain_missing
+from tf2torch.inference.fewer_rows import with_rows_selected
 from tf2torch.inference.layers import Link, Pairs, Part, SourceLayer, TargetLayer, WeightedLayer, links_of
 from tf2torch.inference.proposal import FlatRule, Ops, Proposal, Question, listed, tensor_rule
 from tf2torch.inference.reshaping import reshapings
@@ -26,7 +28,7 @@ class ProposalBuilder:
         self.assembler, self.notes = assembler, [method]
         self.pairs: Pairs = {}
         self.conversions: dict[TargetLayer, int] = {}
-        self._state = state_of(model)
+        self._model, self._state = model, state_of(model)
         self._reasons: dict[TargetLayer, str] = {}
         self._candidates: dict[TargetLayer, list[list[FlatRule]]] = {}
         self._offered: set[SourceLayer] = set()  # those that are a candidate in some question
@@ -84,6 +86,9 @@ class ProposalBuilder:
         has_run = any(part.position >= 0 for part in sources)
         unused = [part.source_layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
         differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
+        missing = [part.source_layer for part in spare if part.layer not in unused]
+        if not has_run:
+            self._offer_fewer_rows_by_shape([part for part in targets if part not in self.pairs], spare)
         unmet = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
         unmet += [layer for link in assembly.misfits for layer in link.source_layers if layer.hints]
         if unmet:
@@ -101,6 +106,8 @@ class ProposalBuilder:
             proposal.notes += ["The models differ:", *differences[:_LISTED]]
         if len(differences) > _LISTED:
             proposal.notes.append(f"And {len(differences) - _LISTED:,} more.")
+        missing += [layer for link in assembly.misfits for layer in link.source_layers]
+        proposal.notes += explain_missing(self._model, missing)
         return proposal
 
     def _mark_missing_biases(self, sources: Sequence[Part]) -> None:
@@ -119,7 +126,22 @@ class ProposalBuilder:
             theirs, ours = (some(layer.name for layer in side) for side in (link.source_layers, link.target_layers))
             for layer in link.target_layers:
                 self._reasons[layer] = f"It would be paired with {theirs}, but {fault}"
+            if len(link.pairs) == 1:
+                self._offer_fewer_rows(*link.pairs[0])
             yield f"{theirs} does not fit {ours}: {fault}."
+
+    def _offer_fewer_rows(self, target: Part, source: Part) -> None:
+        if conversions := with_rows_selected(target, source):
+            self._candidates[target.target_layer] = conversions
+            self._reasons[target.target_layer] = (
+                f"It has {target.rows:,} rows, and {source.name} has {source.rows:,}. A `select` can leave the first "
+                "behind, such as a background class, or the last, such as the padding of a vocabulary"
+            )
+
+    def _offer_fewer_rows_by_shape(self, targets: Sequence[Part], sources: Sequence[Part]) -> None:
+        """With no dataflow, layers of different sizes are not paired. One that is left on each side may still fit."""
+        if len(targets) == len(sources) == 1:
+            self._offer_fewer_rows(targets[0], sources[0])
 
     def _questions(self, layer: TargetLayer) -> Iterator[Question]:
         """Ask once for each rule that the layer needs, so that each question has one answer."""

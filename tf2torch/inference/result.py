@@ -29,6 +29,7 @@ class Inference:
     output: Path | None = None
     _proposal: Proposal = field(default_factory=Proposal)
     _how_to_decide: str = "Uncomment the right candidates in the mapping, or run again with --hint FROM=TO."
+    trial: Report | None = None  # of an incomplete mapping with its first candidates, if that shows a fault
 
     def __bool__(self) -> bool:
         return self.complete and (self.report is None or self.report.ok)
@@ -48,7 +49,11 @@ class Inference:
             paragraphs.append(self._how_to_decide)
         options = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
         lines = [line for text in paragraphs for line in textwrap.wrap(printable(text), _WIDTH, **options)]  # type: ignore[arg-type]
-        return "\n".join([*lines, *(["", str(self.report)] if self.report is not None else [])])
+        if self.trial is not None:
+            lines += ["", "With the first candidate for each of them, verifying finds this:", str(self.trial)]
+        if self.report is not None:
+            lines += ["", str(self.report)]
+        return "\n".join(lines)
 
     __repr__ = __str__
 

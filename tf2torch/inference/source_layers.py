@@ -9,6 +9,7 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
 from tf2torch.inference.layers import SourceLayer, total_size
+from tf2torch.inference.layout_context import LayoutContext
 from tf2torch.inference.proposal import recipe_arguments
 from tf2torch.inference.weight_groups import WeightGroup, weight_groups
 from tf2torch.plan.expr import Expr
@@ -27,12 +28,12 @@ def _kernel_recipes() -> tuple[str, ...]:
     return tuple(recipe.name for recipe in _recipes("plain") if recipe.axes)
 
 
-def find_source_layers(checkpoint: Checkpoint, is_depthwise: Callable[[Tensor], bool]) -> list[SourceLayer]:
+def find_source_layers(checkpoint: Checkpoint, context: LayoutContext) -> list[SourceLayer]:
     source_layers: list[SourceLayer] = []
     for layer in weight_groups(checkpoint):
-        found = list(_Reader(checkpoint, layer).source_layers())
+        found = list(_Reader(checkpoint, layer, context).source_layers())
         for source_layer in found:
-            _measure(source_layer, is_depthwise)
+            _measure(source_layer, context.is_depthwise)
         source_layers += found
     return as_stated(checkpoint, source_layers)
 
@@ -49,7 +50,8 @@ def node_of(tensor: Tensor) -> Node:
 
 
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, layer: WeightGroup) -> None:
+    def __init__(self, checkpoint: Checkpoint, layer: WeightGroup, context: LayoutContext) -> None:
+        self._context = context
         self._checkpoint, self._scope, self._node = checkpoint, layer.scope, layer.node
         self._left = {tensor: spelled for spelled, tensor in layer.tensors.items() if tensor.dtype.itemsize}
         self._route = tuple(checkpoint.split(layer.scope)) if layer.scope else ()
@@ -97,6 +99,7 @@ class _Reader:
     def _recurrent(self) -> Iterator[SourceLayer]:
         is_cell = bool(self._route and TF1_CELL.fullmatch(self._route[-1])) or "gates" in self._node.children
         kernels = [tensor for tensor, name in self._left.items() if len(tensor.shape) > 1 and not name.endswith("bias")]
+        is_cell = is_cell or any(map(self._context.is_in_fused_cell, kernels))
         if kernels and (is_cell or self._child((RECURRENT_KERNEL,))):
             role, compound = "", ""
             for depth, segment in enumerate(self._route):

@@ -17,7 +17,8 @@ from tf2torch.mapping.stated_biases import with_bias
 from tf2torch.mapping.templates import CaptureError, Captures, Template
 from tf2torch.plan import Target
 from tf2torch.plan.build import ShapeError
-from tf2torch.recipes import Misfit, StoredLayer
+from tf2torch.recipes import RECIPES, Misfit, StoredLayer
+from tf2torch.recipes.registry import with_usual_name
 
 MAX_BLOCK_DEPTH = 100
 MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the source again
@@ -138,7 +139,8 @@ class RuleWalker:
                 outcome.matched.add(rule)
         return outcome
 
-    def _apply(self, rule: Rule, scope: Scope) -> Outcome:
+    def _apply(self, rule: Rule, scope: Scope, any_name: bool = False) -> Outcome:
+        """With `any_name`, a layer's only tensor stands for the recipe's main weight, whatever it is called."""
         if rule.block and rule.block not in self._document.blocks:
             return Outcome()  # reported when the file was loaded
         if not rule.sources:
@@ -152,7 +154,7 @@ class RuleWalker:
             outcome = Outcome()
             for match in matches if pattern.is_literal else _weights_first(matches):
                 try:
-                    made = self._apply_to(rule, scope, match)
+                    made = self._apply_to(rule, scope, match, any_name or pattern.is_literal)
                 except Misfit as reason:
                     if pattern.is_literal:
                         return self._misfit(rule, scope, match, reason)
@@ -171,10 +173,12 @@ class RuleWalker:
         if rule.optional:
             return Outcome()
         if misfit and not self._is_recursive(scope):
+            if rule.layer and not any_name and (second := self._apply(rule, scope, any_name=True)).matched:
+                return second  # only now, since patterns rely on names to pass over layers of other kinds
             return Outcome(problems=self._misfit(rule, scope, *misfit).problems)
         return Outcome(unmatched=[(rule, pattern, scope, {})])
 
-    def _apply_to(self, rule: Rule, scope: Scope, match: Match) -> Outcome:
+    def _apply_to(self, rule: Rule, scope: Scope, match: Match, any_name: bool = False) -> Outcome:
         if rule.block:
             return self._enter(rule, scope, match)
         matches = [match]
@@ -187,6 +191,8 @@ class RuleWalker:
             matches += found
         source = ", ".join(self._resolver.join(match.route) for match in matches)
         nodes = [with_bias(match.node, self._biases) for match in matches]
+        if any_name and rule.layer:
+            nodes = [with_usual_name(node, RECIPES[rule.layer]) for node in nodes]
         options = dict(rule.options)
         for name, given in rule.options.items():
             if isinstance(given, Template):

@@ -12,6 +12,7 @@ from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes.layer import Misfit, StoredLayer
 from tf2torch.recipes.record import RECORDS, Axes, Recipe, is_a, torch_classes
+from tf2torch.recipes.spellings import BETA, BIAS, KERNEL, MEAN, VARIANCE
 
 for _family in ("linear", "convolutions", "norms", "activations", "attention", "recurrent"):
     import_module(f"tf2torch.recipes.{_family}")
@@ -26,6 +27,34 @@ def tensors_taken(recipe: str, node: Node, **options: Any) -> list[Tensor]:
     except (Misfit, ShapeError):
         return []
     return list(dict.fromkeys(t for value in made.values() if isinstance(value, Expr) for t in value.sources()))
+
+
+def with_usual_name(node: Node, recipe: Recipe) -> Node:
+    """A layer of one tensor, with that tensor under the name of the recipe's main weight. Others stay as they are."""
+    if recipe.family != "plain" or recipe.sublayers or (node.tensor and recipe.axes):
+        return node
+    held = [(name, child) for name, child in node.children.items() if _holds_weight(child)]
+    if node.tensor:
+        held.append((node.name, node))
+    if len(held) != 1:
+        return node
+    name, child = held[0]
+    if not child.tensor or (child is not node and name in recipe.spellings) or _means_another_weight(name, recipe):
+        return node
+    renamed = Node(node.parent, node.name)
+    renamed.children[recipe.spellings[0]] = child
+    return renamed
+
+
+def _holds_weight(node: Node) -> bool:
+    return any(tensor.role == "weight" for tensor in node.tensors())
+
+
+def _means_another_weight(name: str, recipe: Recipe) -> bool:
+    """A lone bias is no kernel, and a depthwise kernel has other axes than a plain one."""
+    if name in (*BIAS, *BETA, *MEAN, *VARIANCE):
+        return True
+    return bool(recipe.axes) and name not in KERNEL and any(name in r.spellings for r in RECIPES.values() if r.axes)
 
 
 def is_indicated(recipe: Recipe, node: Node, names: str = "", module: object = None) -> bool:

@@ -97,8 +97,8 @@ def file_text(proposal: Proposal, body: Body, ignore: list[str], left_over: list
 
 def with_verification(text: str, state: str, interface: Iterable[str] = ()) -> str:
     """Record that the mapping has not passed, and offer the lines that would declare what differs."""
-    effect = "warns" if state == "skipped" else "verifies before it writes, or else warns"
-    lines = [f"# This mapping has not passed, so `migrate` {effect}.", f"verification: {state}"]
+    lines = ["# This mapping has not passed, so `migrate` verifies it where it can, and warns where it cannot."]
+    lines.append(f"verification: {state}")
     if offered := [f"# {_visible(line)}" for line in interface]:
         lines += ["", "# If the torch model is meant to differ like this, uncomment these lines:", *offered]
     version = f"version: {VERSION}\n"
