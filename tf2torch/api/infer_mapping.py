@@ -138,8 +138,12 @@ def infer(
         if not verify or run is None or model is None:
             return result
         if result.complete:
-            result.report = verified(document, checkpoint, model, run, ema, strict)
-            result.text = unmarked if result.report.ok else with_verification(unmarked, "failed")
+            result.report = report = verified(document, checkpoint, model, run, ema, strict)
+            report.warnings = [warning for warning in report.warnings if warning not in notes]
+            if report.ok:
+                result.text = unmarked
+            elif not report.agrees:
+                result.text = with_verification(unmarked, "failed", report.proposed_interface or "")
             if changes:
                 _save(result.text, replace(changes, force=True))
         elif proposal.suspects_fault:

@@ -99,9 +99,8 @@ class OneStep:
                 self._mapping.save(file, content)
                 inference.output = file
         if not inference.complete:
-            verdict = held_back(
-                f"Change the torch model and run this again with --force, or complete the mapping and add --mapping {file}."
-            )
+            by_hand = f"complete the mapping, and migrate with --model and --mapping {file}"
+            verdict = held_back(f"Change the torch model and run this again with --force. Or {by_hand}.")
         elif report is None:
             verdict = Verdict(
                 text="UNVERIFIED: no model was run, so check the mapping before you rely on these weights."

@@ -43,20 +43,29 @@ def verified(
 
     plan = plan_to_verify(document, checkpoint, model, ema)
     fill(model, list(plan.targets.values()))
-    return compare(model.eval(), with_ema(checkpoint) if ema else checkpoint, plan, run, None)
+    weights = with_ema(checkpoint) if ema else checkpoint
+    return compare(model.eval(), weights, plan, run, None, strict, document.interface)
 
 
 def verdict_on(report: Report, mapping: object) -> Verdict:
     if report.ok:
         return Verdict(verified=True)
+    if report.agrees:
+        return held_back(f"--strict does not accept {' and '.join(report.gaps)}. Settle that, or leave it out.")
+    if report.proposed_interface:
+        text = (
+            "The weights are right, but the torch model is not called as TensorFlow's is. If that is intended, accept "
+            f"the `interface` lines above in {mapping}, and check them with `tf2torch verify`."
+        )
+        return Verdict(ok=False, text=text)
     if not report.weights_are_right:
-        return held_back(f"Correct the torch model or the mapping, and run this again with --mapping {mapping}.")
+        again = f"migrate with --model and --mapping {mapping}, which verifies again"
+        return held_back(f"Correct the torch model or the mapping, and {again}.")
     return Verdict(ok=False, text="The weights are right, but the torch model needs the changes named above.")
 
 
 def held_back(remedy: str) -> Verdict:
-    text = f"No weights were written. {remedy} Keep --model, so that the result is checked."
-    return Verdict(ok=False, may_write=False, text=text)
+    return Verdict(ok=False, may_write=False, text=f"No weights were written. {remedy}")
 
 
 def unverified_warning(document: Document) -> str:

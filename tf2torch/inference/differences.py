@@ -73,7 +73,8 @@ def _switched_off(model: nn.Module, missing: Sequence[SourceLayer]) -> Iterator[
         ]
         if names:
             lacked = "statistics" if needs_statistics else "scale and offset"
-            yield f"With {switch}=False, a norm has no place for the source's {lacked}. Set it to True in {some(names)}."
+            where = some(f"`{name}`" for name in names)
+            yield f"With {switch}=False, a norm has no place for the source's {lacked}. Set it to True in {where}."
 
 
 def _width(norm: nn.Module) -> int:

@@ -121,7 +121,12 @@ class RecordedLayoutContext(LayoutContext):
     def flattened(self, dense: SourceLayer, inputs: int) -> list[list[int]]:
         if any(re.search("MatMul|Einsum", op.kind) and not op.weights for op in self._ops_near(dense, False)[:4]):
             return []  # attention's heads, which every framework joins alike
-        return _merged_axes(self._shapes_near(dense, is_after=False), inputs)
+        shapes = self._shapes_near(dense, is_after=False)
+        ops = [op for layer in (dense, *self.norms_beside(dense, False)) for op in self._ops_near(layer, False)]
+        is_reshaped = any(re.search("reshape|flatten", op.kind, re.IGNORECASE) for op in ops)
+        if not is_reshaped and any(shape[-1:] == (inputs,) for shape in shapes[:1]):
+            return []  # the sizes fit by accident, as with the joined final states of two directions
+        return _merged_axes(shapes, inputs)
 
     def flattened_among_others(self, dense: SourceLayer) -> list[tuple[int, list[int]]]:
         flow, found = self._flow, []

@@ -35,10 +35,10 @@ def with_local_biases_joined(targets: list[TargetLayer], sources: Sequence[Sourc
     lone = [layer for layer in targets if len(layer.members) == 1 and not layer.is_stock]
     joined = set()
     for kernel, bias in permutations(lone, 2):
-        if kernel.owner == bias.owner and (kernel.size, bias.size) in sizes and not kernel.has_bias:
-            if bias not in joined:
-                kernel.keys["bias"], kernel.shapes["bias"], kernel.has_bias = bias.members[0], bias.shape, True
-                joined.add(bias)
+        is_free = not kernel.has_bias and bias not in joined
+        if is_free and kernel.owner == bias.owner and (kernel.size, bias.size) in sizes:
+            kernel.keys["bias"], kernel.shapes["bias"], kernel.has_bias = bias.members[0], bias.shape, True
+            joined.add(bias)
     return [layer for layer in targets if layer not in joined]
 
 

@@ -16,7 +16,7 @@ from tf2torch.graph.dataflow import DataOp
 from tf2torch.inference.assembly import Assembler
 from tf2torch.inference.by_dataflow import Graphs, Pairing
 from tf2torch.inference.by_name import Naming, given_name, pair_by_name
-from tf2torch.inference.evaluation import Evaluator
+from tf2torch.inference.evaluation import WORST, Evaluator
 from tf2torch.inference.hints import Hint, mark_hinted
 from tf2torch.inference.layers import Part, SourceLayer, TargetLayer, links_of
 from tf2torch.inference.layout_context import LayoutContext, RecordedLayoutContext
@@ -77,11 +77,11 @@ class _Sides:
         self.target_layers = [layer for layer in self.target_layers if layer not in apart]
         self.source_layers = [layer for layer in self.source_layers if layer not in self.preprocessing]
 
-    def proposal(self, builder: ProposalBuilder, is_right: Callable[[list[FlatRule]], bool]) -> Proposal:
+    def proposal(self, builder: ProposalBuilder, agreement: Callable[[list[FlatRule]], int]) -> Proposal:
         skipped = [layer for layer in self.preprocessing if not self.statistics[layer]]
         proposal = builder.proposal(self.targets, self.sources, self.buffers, skipped)
         for layer in (layer for layer in self.preprocessing if self.statistics[layer]):
-            map_statistics(layer, self.statistics[layer], is_right, proposal)
+            map_statistics(layer, self.statistics[layer], agreement, proposal)
         return proposal
 
     def regroup(self, family_of: Callable[[Part], Hashable]) -> None:
@@ -115,7 +115,7 @@ def propose_by_name(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hi
     )
     _add_by_name(builder, pair_by_name(sides.targets, sides.sources))
     _mark_unfolded_norms(builder, sides)
-    return sides.proposal(builder, lambda rules: False)
+    return sides.proposal(builder, lambda rules: 0)
 
 
 def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint], trace: Trace) -> Proposal:
@@ -159,17 +159,17 @@ def propose_by_dataflow(checkpoint: Checkpoint, model: nn.Module, hints: Sequenc
         names = some(part.name for part in naming.pairs)
         builder.notes.append(f"Paired by shapes and names, since they did not run alike in both models: {names}.")
 
-    def normalises_alike(rules: list[FlatRule]) -> bool:
+    def agreement(rules: list[FlatRule]) -> int:
+        """How many layers get TensorFlow's input with these rules for the statistics."""
         with running(model, checkpoint, trace) as subject:
             evaluator, others = (
                 Evaluator(subject, checkpoint, ()),
                 assembler.assemble(pairing.pairs, builder.conversions).flat,
             )
             errors = evaluator.errors([*rules, *others], pairing.pairs)
-        first = [errors["input", part] for part in graphs.sources if not part.before and ("input", part) in errors]
-        return bool(first) and max(first) <= evaluator.noise
+        return sum(errors.get(("input", part), WORST) <= evaluator.noise for part in graphs.sources)
 
-    proposal = sides.proposal(builder, normalises_alike)
+    proposal = sides.proposal(builder, agreement)
     proposal.suspects_fault = any(choice.ties and not choice.is_exact for choice in tie_breaker.choices)
     return proposal
 

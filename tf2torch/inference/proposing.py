@@ -193,7 +193,7 @@ _WHICH_STATISTIC = "It may hold the mean, the variance or the deviation of {}, a
 def map_statistics(
     source_layer: SourceLayer,
     buffers: Sequence[TargetLayer],
-    is_right: Callable[[list[FlatRule]], bool],
+    agreement: Callable[[list[FlatRule]], int],
     proposal: Proposal,
 ) -> None:
     """Give each buffer a proven rule or a question, since its default would hide that it was never filled."""
@@ -206,9 +206,9 @@ def map_statistics(
         return tensor_rule([path], [buffer.members[0]], ops)
 
     options = [[rule(a, 0), rule(b, form)] for a, b in permutations(buffers[:3], 2) for form in (1, 2)]
-    proven = next((rules for rules in options if len(buffers) == 2 and is_right(rules)), None)
-    if proven:
-        proposal.rules[:0] = proven
+    scores = [agreement(rules) for rules in options] if len(buffers) == 2 else []
+    if scores and scores.count(max(scores)) == 1:
+        proposal.rules[:0] = options[scores.index(max(scores))]
         return
     for buffer in buffers:
         candidates = [rule(buffer, form) for form in range(len(forms))]

@@ -95,11 +95,11 @@ def file_text(proposal: Proposal, body: Body, ignore: list[str], left_over: list
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
-def with_verification(text: str, state: str, interface: Iterable[str] = ()) -> str:
+def with_verification(text: str, state: str, interface: str = "") -> str:
     """Record that the mapping has not passed, and offer the lines that would declare what differs."""
     lines = ["# This mapping has not passed, so `migrate` verifies it where it can, and warns where it cannot."]
     lines.append(f"verification: {state}")
-    if offered := [f"# {_visible(line)}" for line in interface]:
+    if offered := [f"# {_visible(line)}" for line in interface.splitlines()]:
         lines += ["", "# If the torch model is meant to differ like this, uncomment these lines:", *offered]
     version = f"version: {VERSION}\n"
     return re.sub(f"^{version}", lambda _: "\n".join([version, *lines, ""]), text, count=1, flags=re.MULTILINE)
