@@ -194,15 +194,21 @@ def _propose(
 
 
 def _trial(proposal: Proposal, checkpoint: Checkpoint, model: nn.Module, run: Trace, ema: bool) -> Report | None:
-    """A fault in the model keeps every candidate from fitting. Verifying the likeliest ones may name that fault."""
-    guesses = [question.candidates[0] for question in proposal.questions if question.candidates]
-    completed = replace(proposal, rules=[*proposal.rules, *guesses], questions=[])
-    try:
-        text = write_mapping(completed, with_ema(checkpoint) if ema else checkpoint)
-        report = verified(parse_mapping(text, NAME), checkpoint, model, run, ema, strict=False)
-    except MappingError:
-        return None  # the models differ in more than these choices
-    return report if report.mismatches else None
+    """A fault in the model keeps every candidate from fitting. Verifying them in turn may name that fault."""
+    choices = [question.candidates for question in proposal.questions if question.candidates]
+    reports = []
+    for turn in range(max(map(len, choices), default=0)):
+        guesses = [candidates[min(turn, len(candidates) - 1)] for candidates in choices]
+        completed = replace(proposal, rules=[*proposal.rules, *guesses], questions=[])
+        try:
+            text = write_mapping(completed, with_ema(checkpoint) if ema else checkpoint)
+            report = verified(parse_mapping(text, NAME), checkpoint, model, run, ema, strict=False)
+        except MappingError:
+            continue  # these candidates do not make a whole mapping
+        if report.weights_are_right:
+            return None if report.ok else report
+        reports.append(report)
+    return min(reports, key=lambda report: len(report.mismatches), default=None)
 
 
 def _refusal(document: Document, checkpoint: Checkpoint, model: Mapping[str, Parameter] | None, ema: bool) -> list[str]:

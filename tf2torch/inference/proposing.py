@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import permutations
 
@@ -86,7 +87,6 @@ class ProposalBuilder:
         has_run = any(part.position >= 0 for part in sources)
         unused = [part.source_layer for part in spare if has_run and part.position < 0 and not part.layer.hints]
         differences += [f"Only the source has {_described(p)}." for p in spare if p.layer not in unused and not p.index]
-        missing = [part.source_layer for part in spare if part.layer not in unused]
         if not has_run:
             self._offer_fewer_rows_by_shape([part for part in targets if part not in self.pairs], spare)
         unmet = [p.layer for p in (*targets, *spare) if p.layer.hints and p not in self.pairs]
@@ -106,6 +106,9 @@ class ProposalBuilder:
             proposal.notes += ["The models differ:", *differences[:_LISTED]]
         if len(differences) > _LISTED:
             proposal.notes.append(f"And {len(differences) - _LISTED:,} more.")
+        surplus = Counter(part.label for part in sources) - Counter(part.label for part in targets)
+        unpaired = [part for part in sources if part.layer not in paired and part.layer not in unused]
+        missing = [part.source_layer for part in unpaired if surplus[part.label]]
         missing += [layer for link in assembly.misfits for layer in link.source_layers]
         proposal.notes += explain_missing(self._model, missing)
         return proposal

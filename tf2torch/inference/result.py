@@ -29,7 +29,7 @@ class Inference:
     output: Path | None = None
     _proposal: Proposal = field(default_factory=Proposal)
     _how_to_decide: str = "Uncomment the right candidates in the mapping, or run again with --hint FROM=TO."
-    trial: Report | None = None  # of an incomplete mapping with its first candidates, if that shows a fault
+    trial: Report | None = None  # of an incomplete mapping with its likeliest candidates, if that shows a fault
 
     def __bool__(self) -> bool:
         return self.complete and (self.report is None or self.report.ok)
@@ -50,7 +50,7 @@ class Inference:
         options = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
         lines = [line for text in paragraphs for line in textwrap.wrap(printable(text), _WIDTH, **options)]  # type: ignore[arg-type]
         if self.trial is not None:
-            lines += ["", "With the first candidate for each of them, verifying finds this:", str(self.trial)]
+            lines += ["", "With the likeliest candidates, verifying finds this:", str(self.trial)]
         if self.report is not None:
             lines += ["", str(self.report)]
         return "\n".join(lines)
