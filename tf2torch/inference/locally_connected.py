@@ -21,10 +21,12 @@ def is_locally_connected(layer: SourceLayer) -> bool:
     if len(layer.shape) != 3 or layer.family != "plain" or layer.compound or layer.cuts:
         return False
     kernel, *others = layer.tensors.values()
-    if "kernel_size" in kernel.settings:
+    if kernel.settings and "kernel_size" in kernel.settings:
         return "implementation" in kernel.settings
     bias = others[0].shape if others else ()
-    return len(bias) > 1 and (prod(bias[:-1]), bias[-1]) == (layer.shape[0], layer.shape[2])
+    # With one axis of positions, a stack of dense layers has the same shapes.
+    has_positions = len(bias) == 3 or (len(bias) == 2 and "local" in layer.name.lower())
+    return has_positions and (prod(bias[:-1]), bias[-1]) == (layer.shape[0], layer.shape[2])
 
 
 def with_local_biases_joined(targets: list[TargetLayer], sources: Sequence[SourceLayer]) -> list[TargetLayer]:
@@ -51,7 +53,7 @@ def local_conversions(source: SourceLayer, target: TargetLayer) -> list[list[Fla
     grid = biases[0].shape[:-1] if biases else (count,)
     positions = dict(zip("hw", grid, strict=False))
     layouts: list[list[Ops]] = [[]]
-    for window in _windows(kernel.settings.get("kernel_size"), len(grid), patch):
+    for window in _windows((kernel.settings or {}).get("kernel_size"), len(grid), patch):
         groups = [positions, window, {"i": patch // prod(window.values())}, {"o": outputs}]
         stored = f"({' '.join(positions)}) ({' '.join(window)} i) o"
         layouts[0] += _orders(stored, groups, target.shapes["weight"])
