@@ -103,7 +103,8 @@ def migrate(
                 verdict = team.led(lambda: check.decide(checkpoint))
                 if not verdict.may_write:
                     return with_verdict(nothing_written(checkpoint), verdict, check.report)
-                return with_verdict(job.run(checkpoint, document, built, place, inputs), verdict, check.report)
+                summary = job.run(checkpoint, document, built, place, inputs)
+                return with_verdict(summary, verdict, check.report)
         if model is None:
             raise Tf2TorchError("Pass --mapping with a mapping, or --model with the torch model to infer one from.")
         if tensor_parallel:

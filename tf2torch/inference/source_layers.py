@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
 from tf2torch.checkpoint.stated_layer import StatedLayer, is_all_zeros
 from tf2torch.inference.layers import SourceLayer, total_size
-from tf2torch.inference.layout_context import LayoutContext
 from tf2torch.inference.proposal import recipe_arguments
 from tf2torch.inference.weight_groups import WeightGroup, weight_groups
 from tf2torch.plan.expr import Expr
@@ -17,6 +16,9 @@ from tf2torch.recipes import StoredLayer, Supplied
 from tf2torch.recipes.record import Family, Recipe
 from tf2torch.recipes.registry import RECIPES, tensors_taken
 from tf2torch.recipes.spellings import BACKWARD, BETA, BIAS, FORWARD, KERNEL, OWN_STATISTICS, RECURRENT_KERNEL, TF1_CELL
+
+if TYPE_CHECKING:
+    from tf2torch.inference.layout_context import LayoutContext
 
 
 def _recipes(family: Family) -> list[Recipe]:
