@@ -38,6 +38,7 @@ def test_summary(cli):
         "Mapped     2 tensors to 2 keys, 235.2 KiB",
         "Ignored    1 weight: cls/w",
         "Set aside  2 tensors: 1 optimizer, 1 state (global_step)",
+        "Verified   no: not compared with TensorFlow",
         "Wrote      m.safetensors",
     ]
 
