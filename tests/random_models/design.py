@@ -16,7 +16,7 @@ class Way:
     code: str
     layout: str = "any"  # where the channels must be: "first", "last" or "any"
     module: str = ""
-    rule: dict | None = None
+    rule: dict | list | None = None  # without `to`, and without `from` if that is the step
     setup: str = ""
 
 
@@ -93,7 +93,9 @@ class Design:
         if x.mask and any("mask" in way.code for way in ways):
             inputs["mask"] = x.mask
         name = layer if isinstance(layer, str) else layer.name
-        self.steps.append(Step(name, tensor, tuple(sizes), inputs, ways, x.mask if sizes else None))
+        # Which layers hand a mask on differs between versions of Keras.
+        mask = None if getattr(tensor, "_keras_mask", None) is None else x.mask
+        self.steps.append(Step(name, tensor, tuple(sizes), inputs, ways, mask))
         return self.steps[-1]
 
     def add_mask(self, x, *ways):

@@ -7,7 +7,7 @@ import numpy as np
 from tests.random_models import pointwise, sequences, spatial
 from tests.random_models.design import Design
 
-KEEP_MASKS = [pointwise.dense, pointwise.layer_norm, pointwise.dropout, pointwise.activation, *sequences.WITH_WEIGHTS]
+KEEP_MASKS = [pointwise.dense, pointwise.layer_norm, pointwise.dropout, pointwise.activation, *sequences.KEEP_MASKS]
 
 
 def keras_model(seed):
@@ -18,7 +18,18 @@ def keras_model(seed):
 def random_design(seed):
     design = Design(seed)
     start = design.pick(
-        _image, _image, _image, _signal, _volume, _table, _text, _text, _padded, _stream, _two_sequences
+        _image,
+        _image,
+        _image,
+        _signal,
+        _volume,
+        _table,
+        _text,
+        _text,
+        _padded,
+        _stream,
+        _two_sequences,
+        _encoder_decoder,
     )
     trunk = start(design)
     x = trunk
@@ -57,6 +68,8 @@ def _signal(design):
 
 def _volume(design):
     x = design.input(design.pick((4, 4, 4), (4, 6, 5)), design.pick(1, 2), free=design.chance(0.3))
+    if design.chance(0.3):
+        x = sequences.convolutional_lstm(design, x)
     return _stack(design, x, spatial)
 
 
@@ -90,10 +103,18 @@ def _two_sequences(design):
     return _stack(design, sequences.attention(design, x, y), sequences)
 
 
+def _encoder_decoder(design):
+    x = design.input((design.pick(4, 5),), design.width(), free=design.chance(0.5))
+    state = sequences.recurrent(design, x, sequences=False)
+    if design.chance(0.5):
+        return sequences.recurrent(design, sequences.repeat_vector(design, state))
+    return sequences.decoder(design, design.input((3,), design.width(), free=design.chance(0.5)), state)
+
+
 def _stack(design, x, *families):
     """A few layers and branches, from the pointwise layers and the other families."""
     with_weights = pointwise.WITH_WEIGHTS + [kind for family in families for kind in family.WITH_WEIGHTS]
-    without_weights = pointwise.WITHOUT_WEIGHTS + (spatial.WITHOUT_WEIGHTS * 2 if spatial in families else [])
+    without_weights = pointwise.WITHOUT_WEIGHTS + [kind for family in families for kind in family.WITHOUT_WEIGHTS] * 2
     for _ in range(design.pick(1, 2, 2, 3)):
         if x.mask:
             x = _one_of(design, x, KEEP_MASKS)

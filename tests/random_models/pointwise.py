@@ -1,5 +1,7 @@
 """Layers that keep every axis but the channels: dense layers, norms, activations, clips and merges."""
 
+import tensorflow as tf
+
 from tests.random_models.design import Way
 
 ACTIVATIONS = {
@@ -40,6 +42,22 @@ def dense(design, x, units=None):
     module, rule = f"nn.Linear({x.channels}, {units}, bias={bias})", {"layer": "dense"}
     codes = ["self.layer(x)", "self.layer(x)", "F.linear(x, self.layer.weight, self.layer.bias)"]
     return design.add(layer, x, *(Way(activated(design, activation, code), "last", module, rule) for code in codes))
+
+
+def shared_dense(design, x):
+    """One layer, called twice."""
+    layer = design.layer("Dense", x.channels, "tanh")
+    code = "x = torch.tanh(self.layer(x))\ntorch.tanh(self.layer(x))"
+    way = Way(code, "last", f"nn.Linear({x.channels}, {x.channels})", {"layer": "dense"})
+    return design.add(layer, x, way, tensor=layer(layer(x.tensor)))
+
+
+def nested_dense(design, x):
+    """A model inside the model."""
+    units, name = design.width(), design.name("nested")
+    inner = design.keras.Sequential([design.keras.layers.Dense(units, "relu", name=f"{name}_dense")], name=name)
+    rule = {"from": f"{name}/{name}_dense", "layer": "dense"}
+    return design.add(inner, x, Way("F.relu(self.layer(x))", "last", f"nn.Linear({x.channels}, {units})", rule))
 
 
 def einsum_dense(design, x):
@@ -104,7 +122,11 @@ def prelu(design, x):
 def activation(design, x):
     name = design.pick(*ACTIVATIONS)
     layer = design.layer("ReLU", max_value=6.0) if name == "relu6" else design.layer("Activation", name)
-    return design.add(layer, x, *either(activated(design, name, "x"), ACTIVATIONS[name][1]))
+    function, module = activated(design, name, "x"), ACTIVATIONS[name][1]
+    ways = either(function, module)
+    if name in ("relu", "relu6", "swish", "elu"):
+        ways += either(function.replace("(x)", "(x, inplace=True)"), module.replace("()", "(inplace=True)"))
+    return design.add(layer, x, *ways)
 
 
 def leaky_relu(design, x):
@@ -124,14 +146,21 @@ def clip(design, x):
     if design.chance(0.4):
         ways = either(f"x.clamp(min=0.0, max={high})", f"nn.Hardtanh(0.0, {high})")
         return design.add(design.layer("ReLU", max_value=high), x, *ways, Way(f"F.relu(x).clamp(max={high})"))
-    if design.is_keras3:
-        tensor = design.keras.ops.clip(x.tensor, low, high)
-    else:
-        import tensorflow as tf
-
-        tensor = tf.clip_by_value(x.tensor, low, high)
+    tensor = (design.keras.ops.clip if design.is_keras3 else tf.clip_by_value)(x.tensor, low, high)
     ways = either(f"x.clamp(min={low}, max={high})", f"nn.Hardtanh({low}, {high})")
     return design.add(design.name("clip"), x, *ways, tensor=tensor)
+
+
+def arithmetic(design, x):
+    """Ops that are applied to a tensor, with no layer."""
+    ops = design.keras.ops if design.is_keras3 else tf.math
+    function, code = design.pick(
+        (lambda t: ops.log(ops.abs(t) + 0.5), "torch.log(x.abs() + 0.5)"),
+        (lambda t: ops.sqrt(ops.square(t) + 0.1), "(x.square() + 0.1).sqrt()"),
+        (lambda t: ops.maximum(t, -2.0), "x.clamp(min=-2.0)"),
+        (lambda t: ops.exp(ops.minimum(t, 3.0)), "torch.exp(x.clamp(max=3.0))"),
+    )
+    return design.add(design.name("arithmetic"), x, Way(code), tensor=function(x.tensor))
 
 
 def threshold(design, x):
@@ -174,10 +203,37 @@ MERGES = {
 
 
 def merge(design, x, y):
+    if not x.rank and x.channels == y.channels and design.chance(0.2):
+        layer = design.layer("Dot", axes=-1)
+        return design.add(layer, x, Way("(x * y).sum(-1, keepdim=True)"), y=y, tensor=layer([x.tensor, y.tensor]))
     kind = design.pick("Add", *MERGES) if x.channels == y.channels else "Concatenate"
     layer = design.layer(kind)
     return design.add(layer, x, Way(MERGES[kind]), y=y, tensor=layer([x.tensor, y.tensor]))
 
 
-WITH_WEIGHTS = [dense, dense, einsum_dense, batch_norm, batch_norm, layer_norm, group_norm, rms_norm, prelu]
-WITHOUT_WEIGHTS = [activation, activation, leaky_relu, clip, clip, threshold, rescaling, dropout, unit_norm, softmax]
+WITH_WEIGHTS = [
+    dense,
+    dense,
+    shared_dense,
+    nested_dense,
+    einsum_dense,
+    batch_norm,
+    batch_norm,
+    layer_norm,
+    group_norm,
+    rms_norm,
+    prelu,
+]
+WITHOUT_WEIGHTS = [
+    activation,
+    activation,
+    leaky_relu,
+    clip,
+    clip,
+    threshold,
+    rescaling,
+    dropout,
+    unit_norm,
+    softmax,
+    arithmetic,
+]

@@ -31,7 +31,9 @@ def buckets(design, x):
     return embedding(design, ids, masked=False, rows=len(edges) + 1)
 
 
-def _stock_way(x, kind, units, sequences, both=False, backwards=False, stateful=False, time_first=False, extra=""):
+def _stock_way(
+    x, kind, units, sequences, time_first, *, both=False, backwards=False, stateful=False, repeats=False, extra=""
+):
     name = RECURRENT[kind][0]
     module = f"nn.{name}({x.channels}, {units}, batch_first={not time_first}, bidirectional={both}{extra})"
     lines = ["x = x.flip(1)"] if backwards else []
@@ -47,7 +49,9 @@ def _stock_way(x, kind, units, sequences, both=False, backwards=False, stateful=
     if not sequences:
         lines.append(f"torch.cat([{last}[0], {last}[1]], dim=-1)" if both else f"{last}[-1]")
     elif x.mask:
-        lines.append("pad_packed_sequence(steps, batch_first=True, total_length=length)[0]")
+        lines.append("steps = pad_packed_sequence(steps, batch_first=True, total_length=length)[0]")
+        # Keras repeats the last output over padded steps. That matters only where it drops the mask.
+        lines.append(f"torch.where(mask[..., None], steps, {last}[-1][:, None])" if repeats else "steps")
     else:
         lines.append("steps.transpose(0, 1)" if time_first else "steps")
     return Way("\n".join(lines), "last", module, {"layer": name.lower()}, "self.state = None" if stateful else "")
@@ -97,7 +101,7 @@ def recurrent(design, x, sequences=True, stateful=False):
     name, gates = RECURRENT[kind]
     if not stateful and design.chance(0.3):
         inner = getattr(design.keras.layers, kind)(units, return_sequences=sequences)
-        ways = (_stock_way(x, kind, units, sequences, both=True, time_first=first) for first in (False, False, True))
+        ways = (_stock_way(x, kind, units, sequences, first, both=True) for first in (False, False, True))
         return design.add(design.layer("Bidirectional", inner), x, *ways)
     activation = design.pick("tanh", "tanh", "tanh", "tanh", "relu", "softsign")
     gate = "hard_sigmoid" if kind != "SimpleRNN" and design.chance(0.15) else "sigmoid"
@@ -108,6 +112,7 @@ def recurrent(design, x, sequences=True, stateful=False):
     if kind == "GRU":
         settings["reset_after"] = reset_after
     layer = design.layer(kind, units, activation=activation, **settings)
+    tensor = layer(x.tensor)
 
     def looped(body, module):
         options = {"cell": True} if reset_after else {"cell": True, "reset_after": False}
@@ -122,9 +127,62 @@ def recurrent(design, x, sequences=True, stateful=False):
         extra = ", nonlinearity='relu'" if is_relu_rnn else ""
         body = "new_h, new_c = self.layer(step, (h, c))" if kind == "LSTM" else "new_h = self.layer(step, h)"
         ways.append(looped(body, f"nn.{name}Cell({x.channels}, {units}{extra})"))
-        for first in (False, False, True):
-            ways.append(_stock_way(x, kind, units, sequences, False, backwards, stateful, first, extra))
-    return design.add(layer, x, *ways)
+        repeats = getattr(tensor, "_keras_mask", None) is None
+        options = {"backwards": backwards, "stateful": stateful, "repeats": repeats, "extra": extra}
+        ways += [_stock_way(x, kind, units, sequences, first, **options) for first in (False, False, True)]
+    return design.add(layer, x, *ways, tensor=tensor)
+
+
+def stacked_recurrent(design, x):
+    """Two Keras layers, which are one torch module."""
+    if x.rank != 1 or x.sizes[0] > 24 or x.mask:
+        return None
+    kind, units, name = design.pick("LSTM", "GRU"), design.width(), design.name("stack")
+    tensor, rules = x.tensor, []
+    for index in range(2):
+        tensor = getattr(design.keras.layers, kind)(units, return_sequences=True, name=f"{name}_{index}")(tensor)
+        rules.append({"from": f"{name}_{index}", "layer": kind.lower(), "with": {"index": index}})
+    module = f"nn.{kind}({x.channels}, {units}, num_layers=2, batch_first=True)"
+    return design.add(name, x, Way("self.layer(x)[0]", "last", module, rules), tensor=tensor)
+
+
+def decoder(design, x, state):
+    layer = design.layer("GRU", state.channels, return_sequences=True)
+    module = f"nn.GRU({x.channels}, {state.channels}, batch_first=True)"
+    way = Way("self.layer(x, y.unsqueeze(0))[0]", "last", module, {"layer": "gru"})
+    return design.add(layer, x, way, y=state, tensor=layer(x.tensor, initial_state=state.tensor))
+
+
+def repeat_vector(design, x):
+    times = design.pick(2, 3, 5)
+    return design.add(design.layer("RepeatVector", times), x, Way(f"x.unsqueeze(1).repeat(1, {times}, 1)", "last"))
+
+
+def convolutional_lstm(design, x):
+    filters, sequences = design.pick(2, 3), design.chance(0.5)
+    settings = {"padding": "same", "recurrent_activation": "sigmoid", "return_sequences": sequences}
+    code = (
+        f"h = x.new_zeros(x.shape[0], {filters}, x.shape[3], x.shape[4])\n"
+        "c = torch.zeros_like(h)\n"
+        "steps = []\n"
+        "for t in range(x.shape[2]):\n"
+        "    given = F.conv2d(x[:, :, t], self.layer.weight_ih, self.layer.bias, padding=1)\n"
+        "    i, f, g, o = (given + F.conv2d(h, self.layer.weight_hh, padding=1)).chunk(4, dim=1)\n"
+        "    c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)\n"
+        "    h = torch.sigmoid(o) * torch.tanh(c)\n"
+        "    steps.append(h)\n"
+    ) + ("torch.stack(steps, dim=2)" if sequences else "h")
+    way = Way(code, "first", f"ConvGateWeights({x.channels}, {filters})", {"layer": "conv_lstm"})
+    sizes = x.sizes if sequences else x.sizes[1:]
+    return design.add(design.layer("ConvLSTM2D", filters, 3, **settings), x, way, sizes=sizes)
+
+
+def dot_attention(design, x):
+    if x.rank != 1:
+        return None
+    layer = design.layer("Attention")
+    ways = "(x @ x.transpose(1, 2)).softmax(-1) @ x", "F.scaled_dot_product_attention(x, x, x, scale=1.0)"
+    return design.add(layer, x, *(Way(code, "last") for code in ways), tensor=layer([x.tensor, x.tensor]))
 
 
 def _projections(widths):
@@ -183,4 +241,6 @@ def grouped_attention(design, x):
     return design.add(layer, x, *ways, y=x, tensor=layer(x.tensor, x.tensor))
 
 
-WITH_WEIGHTS = [recurrent] * 3 + [attention] * 2 + [grouped_attention]
+KEEP_MASKS = [recurrent] * 3 + [attention] * 2 + [grouped_attention]
+WITH_WEIGHTS = [*KEEP_MASKS, stacked_recurrent]
+WITHOUT_WEIGHTS = [dot_attention]

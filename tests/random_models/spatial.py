@@ -2,6 +2,8 @@
 
 import math
 
+import tensorflow as tf
+
 from tests.random_models.design import Way
 from tests.random_models.pointwise import activated, dense, either, fused_activation
 
@@ -179,6 +181,23 @@ def transposition(design, x):
     return _add(design, design.layer("Permute", (2, 1, 3)), x, *ways)
 
 
+def depth_to_space(design, x):
+    if x.rank != 2 or x.channels % 4 or math.prod(x.sizes) > 150 or design.is_keras3:
+        return None
+    code = "F.pixel_shuffle(x.unflatten(1, (4, -1)).transpose(1, 2).flatten(1, 2), 2)"
+    tensor, sizes = tf.nn.depth_to_space(x.tensor, 2), [2 * size for size in x.sizes]
+    return design.add(design.name("shuffle"), x, Way(code, "first"), tensor=tensor, sizes=sizes)
+
+
+def response_norm(design, x):
+    if x.rank != 2 or design.is_keras3:
+        return None
+    tensor = tf.nn.local_response_normalization(x.tensor, depth_radius=1, bias=2.0, alpha=0.1, beta=0.75)
+    settings = "3, alpha=0.3, beta=0.75, k=2.0"
+    ways = either(f"F.local_response_norm(x, {settings})", f"nn.LocalResponseNorm({settings})", "first")
+    return design.add(design.name("lrn"), x, *ways, tensor=tensor)
+
+
 def rows_as_steps(design, x):
     """From an image to a sequence, as in text recognition."""
     layer = design.layer("Reshape", (x.sizes[0], x.sizes[1] * x.channels))
@@ -230,4 +249,12 @@ def squeeze_and_excite(design, x):
 
 
 WITH_WEIGHTS = [convolution] * 6 + [transposed_convolution] * 2 + [time_distributed, squeeze_and_excite]
-WITHOUT_WEIGHTS = [pooling] * 3 + [upsampling, resizing, zero_padding, cropping, transposition]
+WITHOUT_WEIGHTS = [pooling] * 3 + [
+    upsampling,
+    resizing,
+    zero_padding,
+    cropping,
+    transposition,
+    depth_to_space,
+    response_norm,
+]

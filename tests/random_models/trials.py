@@ -79,7 +79,7 @@ class Bench:
         twin_errors = list(self.oracle.errors(right, twin.channels_first))
         # Large inputs can make rounding large, so only the first cases must agree closely.
         if None in twin_errors or max(twin_errors[:3]) > CLEARLY or max(twin_errors) > 100 * CLEARLY:
-            yield Trial(name, "unfit", twin, twin.source, errors=twin_errors)
+            yield Trial(name, "unfit", twin, "", errors=twin_errors)
             return
         outcome, report = self._verify(twin.source, mapping)
         yield Trial(

@@ -26,6 +26,14 @@ class GateWeights(nn.Module):
         self.bias_ih = nn.Parameter(torch.zeros(gates * units))
         self.bias_hh = nn.Parameter(torch.zeros(gates * units))
 
+
+class ConvGateWeights(nn.Module):
+    def __init__(self, inputs, filters):
+        super().__init__()
+        self.weight_ih = nn.Parameter(torch.zeros(4 * filters, inputs, 3, 3))
+        self.weight_hh = nn.Parameter(torch.zeros(4 * filters, filters, 3, 3))
+        self.bias = nn.Parameter(torch.zeros(4 * filters))
+
 """
 
 
@@ -84,8 +92,8 @@ def write_twin(design, style):
             forward.append(Line(f"{step.name} = {block}({', '.join(given)})"))
             modules[prefix[:-1]] = step
         modules |= {f"{prefix}layer": step, f"{prefix}op": step}
-        if way.rule:
-            rules.append({"from": step.name, "to": f"{prefix}layer", **way.rule})
+        own_rules = [way.rule] if isinstance(way.rule, dict) else way.rule or []
+        rules += [{"from": step.name, "to": f"{prefix}layer", **rule} for rule in own_rules]
     for step in design.outputs:
         if (arranged := _arranged(step, layouts[step], outer, rng)) != step.name:
             forward.append(Line(f"{step.name} = {arranged}", step))
