@@ -176,6 +176,8 @@ def mutants(twin, rng):
         if isinstance(new, ast.BinOp | ast.UnaryOp | ast.Compare):
             text = f"({text})"
         changed = line.text[: node.col_offset] + text + line.text[node.end_col_offset :]
+        if changed == line.text:
+            continue
         texts = [other.text for other in twin.lines]
         texts[node.lineno - 1] = changed
         yield Mutant("\n".join(texts) + "\n", line, f"{line.text.strip()}  ->  {changed.strip()}")
