@@ -105,6 +105,7 @@ _FIRST_SETTING = {
 }  # fmt: skip
 FROZEN_READ = re.compile(r"/(ReadVariableOp(_\d+)?(/resource)?|resource|embedding_lookup/\d+)$")
 _ANONYMOUS = re.compile(r"(Const|zeros|ones|grad_ys)(_\d+)?")
+_CAST_OPERAND = re.compile(r"(^|/)Cast(_\d+)?/x$")  # the Cast itself is left out where the dtype is already right
 _NARROW_INTEGERS = 2  # bytes; shapes and indices are wider
 
 
@@ -132,20 +133,28 @@ def role_of_constant(tensor: Tensor, node: Node, flow: Flow) -> Role:
         return "weight" if quantised and tensor.size > 1 and tensor.dtype.kind == "int" else "other"
     if arrivals and all(at.position >= _FIRST_SETTING.get(at.node.kind, at.position + 1) for at in arrivals):
         return "other"
-    return "other" if not tensor.shape and _is_literal(node.name, readers) else role_of_lone_tensor(tensor)
+    if not tensor.shape and (_is_literal(node.name, readers) or _is_plain_swish(tensor, node, flow)):
+        return "other"
+    return role_of_lone_tensor(tensor)
+
+
+def _is_plain_swish(tensor: Tensor, node: Node, flow: Flow) -> bool:
+    """`tf.nn.silu` multiplies by a constant named `beta`, which is 1 unless the caller gives one."""
+    after = (following.kind for reader in flow.readers(node) for following in flow.readers(reader))
+    return re.search(r"(^|/)beta(_\d+)?$", node.name) is not None and "Sigmoid" in after and bool(tensor.read() == 1)
 
 
 def _is_literal(name: str, readers: list[str]) -> bool:
     """TensorFlow names a Python number after the op that it is passed to, as in `add/y`."""
     scope, _, last = name.rpartition("/")
-    return scope in readers or _ANONYMOUS.fullmatch(last) is not None
+    return scope in readers or bool(_ANONYMOUS.fullmatch(last) or _CAST_OPERAND.search(name))
 
 
 # tf.nn.batch_normalization is spelled out in elementwise ops with fixed names.
 _SPELLED_OUT_NORM = {
     ("add", 0): "moving_variance", ("mul", 1): "gamma", ("mul_2", 0): "moving_mean", ("sub", 0): "beta",
 }  # fmt: skip
-_HELPER_SCOPE = re.compile(r"/(Tensordot|separable_conv2d)$")
+_SEPARABLE = "/separable_conv2d"  # TensorFlow's scope around the depthwise op, and also Keras' name for a first layer
 _ADDED_BIAS = "added bias"
 
 
@@ -172,6 +181,11 @@ def recover_names(weights: dict[Node, Tensor], flow: Flow) -> None:
     for tensor, name in names.items():
         if uses[name] == 1:
             tensor.name = name
+            # Stored mappings may name such a weight without its layer, which was once mistaken for the inner scope.
+            layer, _, part = name.rpartition("/")
+            short = f"{layer.removesuffix(_SEPARABLE)}/{part}"
+            if short not in uses and part != "depthwise_kernel":
+                tensor.aliases += (short,)
 
 
 def _transposes_weights(node: Node) -> bool:
@@ -195,7 +209,8 @@ def _meaning(node: Node, tensor: Tensor, arrival: Arrival) -> tuple[str, str] | 
     scope, _, last = consumer.name.rpartition("/")
     if consumer.kind.lstrip("_").startswith("Fused") and "BatchNorm" not in consumer.kind:
         scope = FROZEN_READ.sub("", node.name).rpartition("/")[0]  # a fused op is named after its last part
-    layer, part = _HELPER_SCOPE.sub("", scope), weight_input(arrival)
+    part = weight_input(arrival)
+    layer = scope.removesuffix(_SEPARABLE if part == "depthwise_kernel" else "/Tensordot")
     harmless = {"ExpandDims"} if rank == 3 else {"Reshape", "Squeeze"} if rank == 1 else set()
     if arrival.through - harmless or _transposes_weights(consumer):
         return None
