@@ -17,7 +17,7 @@ from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import tensor_name
 from tf2torch.graph.patterns import lift
-from tf2torch.importers.dispatch import op_graph
+from tf2torch.importers.dispatch import layer_graph, op_graph
 
 SEEDS = range(int(os.environ.get("TF2TORCH_PATTERN_SEEDS", "1")))
 v1 = tf.compat.v1
@@ -29,10 +29,10 @@ def lifted(path, **options):
         yield lift(op_graph(checkpoint, RecordingOptions(**options)))
 
 
-def exported(function, variables, shape, folder, frozen=False, dtype="float32"):
+def exported(function, variables, shape, folder, frozen=False, dtype="float32", lowered=False):
     traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(shape, dtype))
     if frozen:
-        graph = convert_variables_to_constants_v2(traced, lower_control_flow=False).graph.as_graph_def()
+        graph = convert_variables_to_constants_v2(traced, lower_control_flow=lowered).graph.as_graph_def()
         (folder / "model.pb").write_bytes(graph.SerializeToString())
         return folder / "model.pb"
     holder = tf.Module()
@@ -172,11 +172,69 @@ def test_a_masked_stack_with_a_fixed_length(keras, tmp_path, rng):
         assert_computes(graph, x, model(x))
 
 
-def tf1_checkpoint(build, folder, x):
+def test_masked_layers_in_loops_that_freezing_lowered(keras, tmp_path, rng):
+    layers = keras.layers
+    stack = [layers.Embedding(7, 3, mask_zero=True), layers.GRU(4, reset_after=False, return_sequences=True)]
+    stack += [layers.Dense(3), layers.SimpleRNN(2, go_backwards=True)]
+    model = randomise(keras.Sequential([keras.Input((5,), dtype="int32"), *stack]), rng)
+    x = np.array([[1, 0, 6, 2, 0], [0, 3, 3, 5, 4]], "int32")
+    with lifted(exported(lambda x: model(x), [], (None, 5), tmp_path, True, "int32", lowered=True)) as graph:
+        assert ops_of(graph) == ["NotEqual"]
+        assert all(None not in node.types[0].shape[1:] for node in layers_of(graph))
+        assert_computes(graph, x, model(x))
+
+
+def test_channels_first_and_groups(keras, tmp_path, rng):
+    layers, first = keras.layers, {"data_format": "channels_first"}
+    stack = [
+        layers.Conv2D(4, 3, dilation_rate=2, padding="same", activation="relu", **first),
+        layers.BatchNormalization(axis=1),
+        layers.MaxPooling2D((2, 3), 1, **first),
+        layers.DepthwiseConv2D(2, **first),
+        layers.Conv2DTranspose(6, 3, strides=2, **first),
+        layers.UpSampling2D((2, 3), **first),
+        layers.Conv2D(6, 3, groups=3),
+    ]
+    model = randomise(keras.Sequential([keras.Input((3, 9, 9)), *stack]), rng)
+    x = rng.normal(size=(2, 3, 9, 9)).astype("float32")
+    with lifted(exported(lambda x: model(x), [], (None, 3, 9, 9), tmp_path, frozen=True)) as graph:
+        assert ops_of(graph) == []
+        assert_same_layers(keras, graph, stack)
+        assert_computes(graph, x, model(x))
+
+
+def test_layers_that_tflite_spells_out(keras, tmp_path, rng):
+    layers = keras.layers
+    stack = [
+        layers.DepthwiseConv2D(3, dilation_rate=2, depth_multiplier=2, activation="relu"),
+        layers.Reshape((20, 6)),
+        layers.Conv1D(4, 3, dilation_rate=2, padding="causal", groups=2, activation="tanh"),
+        layers.MaxPooling1D(2),
+        layers.LayerNormalization(epsilon=0.01),
+        layers.Conv1DTranspose(4, 3, strides=2),
+        layers.Dense(5, activation="relu"),
+    ]
+    model = randomise(keras.Sequential([keras.Input((8, 9, 3)), *stack]), rng)
+    traced = tf.function(lambda x: model(x), autograph=False).get_concrete_function(tf.TensorSpec((None, 8, 9, 3)))
+    frozen = convert_variables_to_constants_v2(traced)
+    (tmp_path / "m.tflite").write_bytes(
+        tf.lite.TFLiteConverter.from_concrete_functions([frozen], tf.Module()).convert()
+    )
+    x = rng.normal(size=(2, 8, 9, 3)).astype("float32")
+    with tf2torch.read(tmp_path / "m.tflite") as checkpoint:
+        graph = layer_graph(checkpoint)
+        assert ops_of(graph) == []
+        found = [(node.kind, node.types[0].shape) for node in layers_of(graph)]
+        assert found == [(type(layer).__name__, tuple(layer.output.shape)) for layer in stack]
+        assert_computes(graph, x, model(x))
+
+
+def tf1_checkpoint(build, folder, x, frames=True):
     """Also gives what the graph computes."""
     with tf.Graph().as_default(), v1.Session() as session:
         given = v1.placeholder("float32", (None, None, x.shape[2]), name="x")
-        v1.disable_control_flow_v2()
+        if frames:
+            v1.disable_control_flow_v2()
         try:
             with v1.variable_scope("net", initializer=v1.random_normal_initializer(0, 0.5, seed=1)):
                 result = tf.identity(build(given), name="y")
@@ -203,6 +261,23 @@ def test_a_stack_of_tf1_cells(cell, kind, time_major, tmp_path, rng):
     with lifted(path, outputs=["net/y"]) as graph:
         assert [node.kind for node in layers_of(graph)] == [kind, kind]
         assert ops_of(graph) == (["Transpose", "Transpose"] if time_major else [])
+        assert_computes(graph, x, expected)
+
+
+@pytest.mark.parametrize("frames", [True, False])
+@pytest.mark.parametrize("time_major", [True, False])
+def test_tf1_sequence_lengths_become_a_mask(frames, time_major, tmp_path, rng):
+    from tf_keras.src.layers.rnn import legacy_cells as cells
+
+    def build(x):
+        stack = cells.MultiRNNCell([cells.GRUCell(4), cells.BasicLSTMCell(3)])
+        outputs, state = v1.nn.dynamic_rnn(stack, x, [2, 0, 4], dtype="float32", time_major=time_major)
+        return tf.concat([tf.reshape(part, [-1]) for part in (outputs, outputs[-1], *tf.nest.flatten(state))], 0)
+
+    x = rng.normal(size=(6, 3, 5) if time_major else (3, 6, 5)).astype("float32")
+    path, expected = tf1_checkpoint(build, tmp_path, x, frames)
+    with lifted(path, outputs=["net/y"]) as graph:
+        assert [node.kind for node in layers_of(graph) if "mask" in node.kwargs] == ["GRU", "LSTM"]
         assert_computes(graph, x, expected)
 
 

@@ -64,6 +64,7 @@ class Node:
     value: Tensor | None = None  # of a constant or a variable
     weight: Tensor | None = None  # the source's tensor, if the value is a weight or a partition of one
     origin: str = ""  # its name in the file: `function/name` for a node of a function
+    stated_shapes: tuple[PartialShape | None, ...] = ()  # of its outputs, where the file records them
 
     @property
     def outputs(self) -> list[str]:

@@ -6,12 +6,14 @@ and constants, never by names. To add one, write it with the help of `matching`,
 Settings and weights have Keras 3's names and shapes, with these additions:
 
 - `kernel_layout="OI"` marks a Dense layer whose kernel is stored transposed, unless its `Tensor.layout` says so.
+- A 1D layer from TFLite holds the kernel of a 2D one, in which one axis of the window has size 1.
 - A PReLU's `alpha` may lack axes of size 1, or have more.
 - The activations `gelu_approximate` and `legacy_hard_sigmoid` are GELU's tanh form, and `clip(0.2 * x + 0.5, 0, 1)`.
 - A recurrent layer with `fused_kernel=True` is one of TF1's cells, whose kernels take the input and the state side by
   side. An LSTM's gates are then in the order i, c, f, o, and it has a `forget_bias`. A GRU then has `gates_kernel` and
   `gates_bias`, in the order r, z, and `candidate_kernel` and `candidate_bias`.
-- A recurrent layer's mask and initial state are always among the keywords of its call.
+- A recurrent layer's mask and initial state are always among the keywords of its call. TF1's `sequence_length`
+  becomes a mask, which is `Less(Range(0, steps, 1), Reshape(lengths, [-1, 1]))`.
 """
 
 from tf2torch.graph.control_flow import loops_of
@@ -44,6 +46,7 @@ _PATTERNS = (
     reshaping.zero_padding,
     reshaping.resizing,
     reshaping.repeating,
+    reshaping.channels_first_upsampling,
     reshaping.reshape,
     activations.merge,
 )
@@ -66,6 +69,11 @@ def lift(graph: Graph) -> Graph:
         if is_op and node.types and node.name not in rewriter.removed:
             _lift_op(ops, rewriter, f"{node.name}:0", fed)
     graph.prune()
+    ops.state_sizes()
+    ops = Matcher(graph)  # a layer may know sizes that its ops did not
+    for node in graph.nodes.values():
+        ops.learn_sizes(node)
+    ops.state_sizes()
     layers = set(rewriter.layers)
     ordered = [node for node in graph.nodes.values() if isinstance(node, Layer) and node in layers]
     _add_momentum(graph, ordered)

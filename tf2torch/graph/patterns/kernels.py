@@ -10,12 +10,13 @@ from typing import Any
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.checkpoint.layouts import UNKNOWN, tensorflow_order
+from tf2torch.checkpoint.stated_layer import is_all_zeros
 from tf2torch.graph.core import Layer, Node
 from tf2torch.graph.patterns.activations import activations_of
 from tf2torch.graph.patterns.matching import Matcher, layer
 from tf2torch.graph.patterns.values import TRIALS
 
-_MAX_WRAPPERS = 5
+_MAX_WRAPPERS = 6
 _PER_AXIS = ("kernel_size", "pool_size", "strides", "dilation_rate", "output_padding")
 _POOLS = {"MaxPool": "MaxPooling2D", "AvgPool": "AveragePooling2D"}
 _POOLS |= {"MaxPool3D": "MaxPooling3D", "AvgPool3D": "AveragePooling3D"}
@@ -46,10 +47,18 @@ def embedding(ops: Matcher, tensor: str) -> Iterator[Layer]:
 def _wrapped(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
     """Each wrapper asks for the layers inside it, and changes their settings."""
     if depth:
-        for wrapper in (_activated, _biased, _unflattened, _squeezed, _dilated, _separable):
+        for wrapper in (_activated, _biased, _unflattened, _squeezed, _dilated, _channels_first, _separable):
             yield from wrapper(ops, tensor, depth - 1)
-    for core in (_dense, _einsum, _convolution, _transposed, _pooling):
+    for core in (_given, _dense, _einsum, _convolution, _transposed, _pooling):
         yield from core(ops, tensor)
+
+
+def _given(ops: Matcher, tensor: str) -> Iterator[Layer]:
+    """One of TFLite's layers, which may have the same ops around it as TensorFlow's."""
+    node = ops.node(tensor)
+    if isinstance(node, Layer) and not node.is_custom and (node.kind == "Dense" or "strides" in node.attrs):
+        settings = {name: list(value) if isinstance(value, tuple) else value for name, value in node.attrs.items()}
+        yield layer(node.kind, node.inputs, node.weights, **settings)
 
 
 def _changed(inner: Layer, x: str = "", **settings: Any) -> Layer:
@@ -58,7 +67,13 @@ def _changed(inner: Layer, x: str = "", **settings: Any) -> Layer:
 
 def _is_bare(inner: Layer) -> bool:
     """Whether it has a kernel, and nothing after it yet."""
-    return inner.attrs.get("activation") == "linear" and not inner.attrs["use_bias"]
+    if inner.attrs.get("activation") != "linear":
+        return False
+    if not inner.attrs["use_bias"]:
+        return True
+    # TFLite's ops must have a bias, and get zeros where the real one is added later.
+    is_from_tflite = inner.weights.get("kernel", inner.weights["bias"]).layout in ("OHWI", "1HWO", "OI")
+    return is_from_tflite and is_all_zeros(inner.weights["bias"])
 
 
 def _activated(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
@@ -120,7 +135,9 @@ def _unflattened(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
     if not (found := ops.first("Reshape(y, _)", tensor)):
         return
     for inner in _wrapped(ops, found["y"], depth):
-        if inner.kind == "Dense" and (flat := ops.first("Reshape(x, _)", inner.inputs[0])):
+        if inner.kind != "Dense":
+            continue
+        for flat in ops.match("Reshape(x | Reshape(x, _), _)", inner.inputs[0]):
             x, units = flat["x"], inner.attrs["units"]
             is_joined = ops.reshapes(inner.inputs[0], x, lambda shape: [prod(shape[:-1]), shape[-1]])
             if is_joined and ops.reshapes(tensor, x, lambda shape: [*shape[:-1], units]):  # noqa: B023
@@ -173,11 +190,14 @@ def _convolution(ops: Matcher, tensor: str) -> Iterator[Layer]:
 
 
 def _transposed(ops: Matcher, tensor: str) -> Iterator[Layer]:
-    found = ops.first("Conv2DBackpropInput(size, W(kernel), x) | Conv3DBackpropInput(size, W(kernel), x)", tensor)
+    flat = "Conv2DBackpropInput(size, (applied := W(kernel) | Transpose(W(kernel), order)), x)"
+    found = ops.first(f"{flat} | Conv3DBackpropInput(size, (applied := W(kernel)), x)", tensor)
     window = _window(ops.node(tensor), dilation_rate="dilations") if found else None
-    if not found or not window or not (shape := ops.fixed_shape(found["kernel"])):
+    if not found or not window or not (shape := ops.fixed_shape(found["applied"])):
         return
     weights, (*size, filters, _) = ops.weights(found, "kernel"), shape
+    if "order" in found and (weights["kernel"].layout, ops.integers(found["order"])) != ("OHWI", [1, 2, 0, 3]):
+        return
     first = 2 if window["data_format"] == "channels_first" else 1
     extras = set()  # by how much the output is longer than Keras makes it, when given no output padding
     for trial in TRIALS:
@@ -217,33 +237,68 @@ def _separable(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
 
 def _squeezed(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
     """A 1D layer runs as a 2D one, with an axis of size 1."""
-    if not (found := ops.first("Squeeze(y)", tensor)):
+    if not (found := ops.first("Squeeze(y) | Reshape(y, _)", tensor)):
         return
-    axes = [axis % 4 for axis in ops.node(tensor).attrs.get("squeeze_dims", ())]
     for inner in _wrapped(ops, found["y"], depth):
-        expanded = ops.first("ExpandDims(x, axis)", inner.inputs[0])
-        if "2D" not in inner.kind or not expanded or len(axes) != 1 or ops.axes(expanded["axis"], 4) != axes:
+        expanded = ops.first("ExpandDims(x, _) | Reshape(x, _)", inner.inputs[0])
+        if "2D" not in inner.kind or not expanded:
             continue
-        spare = axes[0] - (2 if inner.attrs["data_format"] == "channels_first" else 1)
-        if spare in (0, 1) and (inner.attrs.get("kernel_size") or inner.attrs["pool_size"])[spare] == 1:
-            settings = {name: [inner.attrs[name][1 - spare]] for name in _PER_AXIS if inner.attrs.get(name)}
-            yield replace(_changed(inner, expanded["x"], **settings), kind=inner.kind.replace("2D", "1D"))
+        first = 2 if inner.attrs["data_format"] == "channels_first" else 1
+        for spare, length in enumerate(inner.attrs.get("kernel_size") or inner.attrs["pool_size"]):
+            if (
+                length == 1
+                and _adds_axis(ops, inner.inputs[0], first + spare)
+                and _drops_axis(ops, tensor, first + spare)
+            ):
+                settings = {name: [inner.attrs[name][1 - spare]] for name in _PER_AXIS if inner.attrs.get(name)}
+                yield replace(_changed(inner, expanded["x"], **settings), kind=inner.kind.replace("2D", "1D"))
+
+
+def _adds_axis(ops: Matcher, tensor: str, axis: int) -> bool:
+    x, operand = ops.node(tensor).inputs
+    if ops.kind(tensor) == "ExpandDims":
+        return ops.axes(operand, 4) == [axis]
+    return ops.rank(x) == 3 and ops.reshapes(tensor, x, lambda shape: [*shape[:axis], 1, *shape[axis:]])
+
+
+def _drops_axis(ops: Matcher, tensor: str, axis: int) -> bool:
+    node = ops.node(tensor)
+    if node.kind == "Squeeze":
+        return [dropped % 4 for dropped in node.attrs.get("squeeze_dims", ())] == [axis]
+    is_spare = (ops.sizes(node.inputs[0]) or ())[axis : axis + 1] == (1,)
+    return is_spare and ops.reshapes(tensor, node.inputs[0], lambda shape: [*shape[:axis], *shape[axis + 1 :]])
+
+
+def _channels_first(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
+    """On a CPU, Keras moves the channels to the end for a layer, and back again."""
+    if not (y := ops.before_channels_first(tensor)):
+        return
+    for inner in _wrapped(ops, y, depth):
+        is_movable = inner.attrs.get("data_format") == "channels_last" and "softmax" not in inner.attrs.get(
+            "activation", ""
+        )
+        if is_movable and (x := ops.before_channels_last(inner.inputs[0])):
+            yield _changed(inner, x, data_format="channels_first")
 
 
 def _dilated(ops: Matcher, tensor: str, depth: int) -> Iterator[Layer]:
     """TensorFlow dilates by moving pixels into the batch, after padding the image to a multiple of the rate."""
     found = ops.first("BatchToSpaceND(y, rate, crops)", tensor)
-    if not found or not (rate := ops.integers(found["rate"])):
+    if not found or not (blocks := ops.integers(found["rate"])):
         return
     for inner in _wrapped(ops, found["y"], depth):
         spread = ops.first("SpaceToBatchND(x, rate, pads)", inner.inputs[0])
+        if not spread or ops.integers(spread["rate"]) != blocks or "Transpose" in inner.kind:
+            continue
+        channels = [1] if inner.attrs.get("data_format") == "channels_first" else []  # a block of 1 passes over them
+        rate = blocks[len(channels) :]
         plain = {"strides": [1] * len(rate), "dilation_rate": [1] * len(rate), "padding": "valid"}
-        if not spread or ops.integers(spread["rate"]) != rate or "Transpose" in inner.kind:
+        if blocks != channels + rate or any(inner.attrs.get(name) != value for name, value in plain.items()):
             continue
-        if any(inner.attrs.get(name) != value for name, value in {**plain, "data_format": "channels_last"}.items()):
-            continue
-        totals = [(size - 1) * step for size, step in zip(inner.attrs["kernel_size"], rate, strict=True)]
+        totals = [(size - 1) * step for size, step in zip(channels + inner.attrs["kernel_size"], blocks, strict=True)]
         same = [side for total in totals for side in (total // 2, total - total // 2)]
+        if channels and any((ops.integers(spread["pads"], 0) or [1])[:2]):
+            continue
         for padding, wanted in (("valid", [0] * len(same)), ("same", same)):
             if all(_net_padding(ops, spread["pads"], found["crops"], trial) == wanted for trial in TRIALS):
                 yield _changed(inner, spread["x"], dilation_rate=rate, padding=padding)
@@ -268,6 +323,8 @@ def _has_stored_shapes(found: Layer) -> bool:
     if size is None:
         return True
     kernels = {name: _in_keras_order(weight) for name, weight in found.weights.items() if name != "bias"}
+    if len(size) == 1 and any(weight.layout in ("OHWI", "1HWO") for weight in found.weights.values()):
+        return all(shape[:-2] in ((1, *size), (*size, 1)) for shape in kernels.values())
     return all(list(shape[:-2]) == ([1] * len(size) if "point" in name else size) for name, shape in kernels.items())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tf2torch.graph.core import Graph, Node, passed_input
+from tf2torch.graph.core import Graph, Node, node_name, passed_input, post_order
 from tf2torch.graph.op_table import BACK_EDGE, ENTER, EXIT, MERGE, SWITCH, WHILE
 from tf2torch.graph.patterns.matching import Matcher
 from tf2torch.graph.patterns.values import op_kind
@@ -34,16 +34,31 @@ def find_loops(outer: Matcher, frames: dict[str, str]) -> Iterator[Loop]:
 
     `outer` learns all sizes on the way, since a layer knows the length of its output where a loop does not.
     """
-    members: dict[str, list[Node]] = {}
-    for node in list(outer.graph.nodes.values()):
-        outer.learn_sizes(node)
-        if op_kind(node) in WHILE and "body" in node.attrs and node.types:
+    for nodes in _in_order(outer.graph, frames):
+        for node in nodes:
+            outer.learn_sizes(node)
+        if nodes[0].name in frames:
+            if sum(node.kind == "LoopCond" for node in nodes) == 1:
+                yield _from_frame(outer, nodes)
+        elif op_kind(node) in WHILE and "body" in node.attrs and node.types:
             yield _from_while(outer, node)
-        elif node.name in frames:
-            members.setdefault(frames[node.name], []).append(node)
-    for nodes in members.values():
-        if sum(node.kind == "LoopCond" for node in nodes) == 1:
-            yield _from_frame(outer, nodes)
+
+
+def _in_order(graph: Graph, frames: dict[str, str]) -> list[list[Node]]:
+    """Lone nodes and whole frames, each after all that it reads."""
+
+    def group_of(name: str) -> str:
+        return f"frame:{frames[name]}" if name in frames else name
+
+    groups: dict[str, list[Node]] = {}
+    for node in graph.nodes.values():
+        groups.setdefault(group_of(node.name), []).append(node)
+
+    def sources(group: str) -> list[str]:
+        return [group_of(node_name(source)) for node in groups[group] for source in (*node.inputs, *node.controls)]
+
+    seen: set[str] = set()
+    return [groups[group] for root in groups for group in post_order(root, sources, seen)]
 
 
 def _from_while(outer: Matcher, loop: Node) -> Loop:
@@ -79,6 +94,9 @@ def _from_frame(outer: Matcher, members: list[Node]) -> Loop:
             aliases[f"{node.name}:1"] = node.inputs[0]
         elif node.kind in MERGE and sources[0].kind in ENTER and sources[-1].kind in BACK_EDGE:
             variables[tensor] = Variable(sources[0].inputs[0], sources[-1].inputs[0], finals.get(tensor, ""))
+    for tensor, variable in list(variables.items()):
+        if _resolved(aliases, variable.next) == tensor:  # a While that was lowered to a frame passes its weights round
+            aliases[tensor] = variables.pop(tensor).initial
     names = [node.name for node in members]
     return _assembled(outer, test.name.rpartition("/")[0], members, aliases, variables, test.inputs[0], names)
 

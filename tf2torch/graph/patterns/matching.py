@@ -72,6 +72,18 @@ class Matcher(Values):
         """The constant axes that it holds, counted from the front and sorted."""
         return sorted(axis % rank for axis in self.integers(tensor) or ()) if rank else []
 
+    def before_channels_first(self, tensor: str) -> str:
+        """The input of a Transpose that moves the last axis to the second place, or else nothing."""
+        found = self.first("Transpose(x, order)", tensor) or {}
+        order = self.integers(found["order"]) if found else None
+        return found["x"] if order and order == [0, len(order) - 1, *range(1, len(order) - 1)] else ""
+
+    def before_channels_last(self, tensor: str) -> str:
+        """The input of a Transpose that moves the second axis to the end, or else nothing."""
+        found = self.first("Transpose(x, order)", tensor) or {}
+        order = self.integers(found["order"]) if found else None
+        return found["x"] if order and order == [0, *range(2, len(order)), 1] else ""
+
     def spanned_axes(self, tensor: str, rank: int) -> list[int] | None:
         """The axes along which it varies when it is broadcast to this rank."""
         shape = self.fixed_shape(tensor)

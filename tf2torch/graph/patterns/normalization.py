@@ -23,11 +23,17 @@ _AFFINE = "{0} * W(gamma) + W(beta) | {0} * W(gamma) | {0} + W(beta) | {0}"
 
 _MEAN = "(mean | StopGradient(mean))"
 _SQUARES = f"SquaredDifference(x, {_MEAN}) | (x - {_MEAN}) * (x - {_MEAN})"
+_CORRECTED = f"(a := Mean({_SQUARES}, _)) - (b := Mean(x - {_MEAN}, _)) * b"
+_BY_SQUARES = "(a := Mean(x * x, _)) - mean * mean"
 _VARIANCE = (
-    f"(a := Mean({_SQUARES}, _))"
-    f" | Maximum((a := Mean((d := x - {_MEAN}) * d, _)) - (b := Mean(d, _)) * b, 0)"
-    f" | (a := Mean(x * x, _)) - mean * mean | Maximum((a := Mean(x * x, _)) - mean * mean, 0)"
+    f"(a := Mean({_SQUARES}, _)) | Maximum({_CORRECTED}, 0) | Relu({_CORRECTED})"
+    f" | {_BY_SQUARES} | Maximum({_BY_SQUARES}, 0) | Relu({_BY_SQUARES})"
 )
+# TFLite spells out a batch norm in training mode, with the channels last.
+_BY_TFLITE = (
+    "Transpose((t := Transpose((flat := Reshape(x, _)), _)) * (factor := one * {0} | {0})"
+    " + (zero - mean * factor | -mean * factor), _)"
+).format("Rsqrt((variance := Mean(SquaredDifference(t, (mean := Mean(t, _))), _)) + C(epsilon))")
 # Keras 2's group norm weights every number by one, if it has no mask.
 _WEIGHTED = "(a := Sum((ones := Reshape(OnesLike(_), _) | 1) * {0}, _)), (b := Sum(ones + ZerosLike(x), _))"
 _BATCH_WEIGHTS = ("gamma", "beta", "moving_mean", "moving_variance")
@@ -71,22 +77,27 @@ def normalization(ops: Matcher, tensor: str) -> Iterator[Layer]:
 
 def fused_layer_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:
     """Keras 2 makes each example a channel, and lets a batch norm in training mode take its moments."""
-    core = "(back := Reshape((norm := FusedBatchNorm((flat := Reshape(x, _)), one, zero, _, _)), _))"
-    for found in ops.match(_AFFINE.format(core), tensor):
-        attrs, x, rank = ops.node(found["norm"]).attrs, found["x"], ops.rank(found["x"])
-        if (
-            not attrs.get("is_training")
-            or attrs.get("data_format") != "NCHW"
-            or not ops.reshapes(found["back"], x, list)
-        ):
+    fused = "FusedBatchNorm((flat := Reshape(x, _)), one, zero, _, _)"
+    for found in ops.match(_AFFINE.format(f"(back := Reshape((norm := {fused} | {_BY_TFLITE}), _))"), tensor):
+        x, rank, epsilon = found["x"], ops.rank(found["x"]), _epsilon_over_channels(ops, found)
+        if epsilon is None or not ops.reshapes(found["back"], x, list):
             continue
         for first in reversed(range(1, rank)):
             axes = list(range(first, rank))
             is_flat = ops.reshapes(found["flat"], x, lambda s: [1, prod(s[:first]), prod(s[first:]), 1])  # noqa: B023
             is_plain = _is_filled(ops, found, "one", 1) and _is_filled(ops, found, "zero", 0)
             if is_flat and is_plain and _lie_along(ops, found, ("gamma", "beta"), axes, rank):
-                epsilon = shortest(attrs["epsilon"])
                 yield _layer("LayerNormalization", ops, found, axis=_spelled(axes, rank), epsilon=epsilon)
+
+
+def _epsilon_over_channels(ops: Matcher, found: Match) -> float | None:
+    """None unless `norm` takes the moments of each entry along the second axis."""
+    if "epsilon" not in found:
+        attrs = ops.node(found["norm"]).attrs
+        return shortest(attrs["epsilon"]) if attrs.get("is_training") and attrs.get("data_format") == "NCHW" else None
+    is_moved = ops.before_channels_last(found["t"]) and ops.before_channels_first(found["norm"])
+    is_reduced = all(ops.axes(ops.node(found[name]).inputs[1], 4) == [0, 1, 2] for name in ("mean", "variance"))
+    return ops.scalar(found["epsilon"]) if is_moved and is_reduced else None
 
 
 def group_norm(ops: Matcher, tensor: str) -> Iterator[Layer]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf2torch.common.dtypes import DTYPES
-from tf2torch.graph.core import Layer, Node, Operand, TensorType
+from tf2torch.common.dtypes import DTYPES, DType
+from tf2torch.graph.core import Layer, Node, Operand, PartialShape, TensorType, node_name
 from tf2torch.graph.patterns.cells import Cell, find_cell, index_taken
 from tf2torch.graph.patterns.loops import Loop
-from tf2torch.graph.patterns.matching import Matcher
+from tf2torch.graph.patterns.matching import Match, Matcher
 from tf2torch.graph.patterns.rewriting import Rewriter
 from tf2torch.graph.patterns.values import TRIALS, stored
 
@@ -20,6 +20,7 @@ _READ = (
 )
 _WRITE = "TensorListSetItem(list, (last := 0) | time, value) | TensorArrayWrite(array, (last := 0) | time, value, list)"
 _MASKED = "Select(Tile(mask, _) | mask, new, old)"
+_FINISHED = "Select(GreaterEqual(time, lengths), old, new)"  # TF1's `sequence_length`
 
 
 class _Misfit(Exception):
@@ -50,13 +51,13 @@ class _Recurrence:
         self.counters = [tensor for tensor in self.variables if self._counts(tensor)]
         self.steps: dict[str, str] = {}  # the next value of each state, where it is not masked
         self.masks: dict[str, str] = {}
+        self.lengths = ""  # of the sequences, where those take the place of a mask
         self.writes = {}
         for tensor, variable in self.variables.items():
             if write := self.ops.first(_WRITE, variable.next, {"list": tensor}):
                 self.writes[tensor] = write
-            elif (found := self.ops.first(_MASKED, variable.next)) and (
-                found["old"] == tensor or self._holds_output(tensor)
-            ):
+            elif (found := self._masked(variable.next)) and (found["old"] == tensor or self._holds_output(tensor)):
+                self.lengths = found.get("lengths", self.lengths)
                 self.steps[tensor], self.masks[tensor] = found["new"], found["mask"]
             elif tensor not in self.counters:
                 self.steps[tensor] = variable.next
@@ -67,6 +68,15 @@ class _Recurrence:
     def _counts(self, tensor: str) -> bool:
         variable = self.variables[tensor]
         return self.ops.scalar(variable.initial) == 0 and bool(self.ops.first("i + 1", variable.next, {"i": tensor}))
+
+    def _masked(self, tensor: str) -> Match:
+        """The `new` value, the `old` one that stands where the `mask` is off, and any `lengths` that are the mask."""
+        found = self.ops.first(_FINISHED, tensor)
+        if not found:
+            return self.ops.first(_MASKED, tensor) or {}
+        picks_rows = self.ops.node(tensor).kind == "Select" and self.ops.rank(found["lengths"]) == 1
+        is_given = node_name(found["lengths"]) not in self.loop.body
+        return {**found, "mask": found["lengths"]} if picks_rows and is_given and found["time"] in self.counters else {}
 
     def _read(self, element: str) -> str:
         """The time-major tensor of which it is the present step, or else nothing."""
@@ -120,18 +130,55 @@ class _Recurrence:
         if both := self.ops.first("LogicalAnd(a, b)", condition):
             return self._runs_over_sequence(both["a"]) and self._runs_over_sequence(both["b"])
         found = self.ops.first("Less(time, limit)", condition)
-        return bool(found and found["time"] in self.counters and self._is_length(found["limit"], self.sequence))
+        if not found or found["time"] not in self.counters:
+            return False
+        # It may stop after the longest sequence, since the rest of the list is zeros.
+        longest = "Minimum(limit, Maximum(1, Max(lengths, _)))"
+        found = self.ops.first(longest, found["limit"], {"lengths": self.lengths}) or found
+        return self._is_length(found["limit"], self.sequence)
 
-    def _mask(self) -> str:
-        """The mask of shape (batch, time) that holds back every state, or nothing."""
+    def _mask(self, nodes: list[Node]) -> str:
+        """The mask of shape (batch, time) that holds back every state, or nothing. New ops are added to `nodes`."""
         if not self.masks:
             return ""
         _require(self.masks.keys() == self.steps.keys() and len(set(self.masks.values())) == 1)
+        if self.lengths:
+            _require(not self.go_backwards)
+            return self._mask_of_lengths(nodes)
         _require(sequence := self._read(next(iter(self.masks.values()))))
         source, is_time_major, is_reversed = self._source(sequence)
         found = self.ops.first("ExpandDims(mask, -1 | 2)", source) or {}
         _require(found and not is_time_major and is_reversed == self.go_backwards)
         return found["mask"]
+
+    def _mask_of_lengths(self, nodes: list[Node]) -> str:
+        dtype, (batch, time) = DTYPES[self.ops.graph.type_of(self.lengths).dtype], self._batch_and_time()
+
+        def add(name: str, kind: str, inputs: list[str], shape: PartialShape, **attrs: object) -> str:
+            types = [TensorType("bool" if kind == "Less" else dtype.name, shape)]
+            nodes.append(Node(f"{self.loop.name}/mask/{name}", kind, inputs, attrs, types=types))
+            return nodes[-1].outputs[0]
+
+        def constant(name: str, values: object) -> str:
+            nodes.append(self._constant(f"mask/{name}", values, dtype))
+            return nodes[-1].outputs[0]
+
+        if time is None:
+            data = DTYPES[self.ops.graph.type_of(self.x).dtype]
+            shape = add("shape", "Shape", [self.x], (3,), T=data, out_type=dtype)
+            operands = [shape, constant("time_axis", 0 if self.is_time_major else 1), constant("axis", 0)]
+            count = add("count", "GatherV2", operands, (), Tparams=dtype, Tindices=dtype, Taxis=dtype, batch_dims=0)
+        else:
+            count = constant("count", time)
+        steps = add("steps", "Range", [constant("start", 0), count, constant("step", 1)], (time,), Tidx=dtype)
+        column = add(
+            "lengths", "Reshape", [self.lengths, constant("column", [-1, 1])], (batch, 1), T=dtype, Tshape=dtype
+        )
+        return add("Less", "Less", [steps, column], (batch, time), T=dtype)
+
+    def _batch_and_time(self) -> tuple[int | None, int | None]:
+        first, second = (*(self.ops.type_of(self.x).shape or ()), None, None)[:2]
+        return (second, first) if self.is_time_major else (first, second)
 
     def _zeroes_masked_output(self, value: str) -> bool:
         """How the value that goes into the list follows from the top cell's output."""
@@ -139,11 +186,12 @@ class _Recurrence:
         if not self.masks:
             _require(value == output)
             return False
-        found = self.ops.first(_MASKED, value, {"new": output, "mask": next(iter(self.masks.values()))}) or {}
-        _require(found)
+        found = self._masked(value)
+        _require(found and found["new"] == output and found["mask"] in self.masks.values())
         if _is_zero(self.ops, found["old"]):
             return True
         # Otherwise it repeats the output before, which starts as zeros.
+        _require(not self.lengths)
         before = self.variables.get(found["old"])
         _require(before and _is_zero(self.ops, before.initial) and not self._holds_output(found["old"]))
         _require(self.steps.get(found["old"]) == output)
@@ -153,7 +201,7 @@ class _Recurrence:
         """The tensors after the loop that hold its outputs, each as `last`, `sequence` or `time_major`."""
         for tensor, write in self.writes.items():
             final, keeps_last = self.variables[tensor].final, "last" in write
-            _require(keeps_last or write["time"] in self.counters)
+            _require(not self.lengths if keeps_last else write["time"] in self.counters)
             for reader in self.rewriter.readers(final) if final else []:
                 fetched = f"{reader.name}:0"
                 if reader.kind == "TensorArraySizeV3":
@@ -162,6 +210,7 @@ class _Recurrence:
                     "TensorArrayRead(array, time - 1, _)", fetched, {"array": write.get("array", "")}
                 ):
                     _require(not keeps_last and found["time"] in (self.variables[c].final for c in self.counters))
+                    _require(not self.lengths)
                     yield fetched, "last"
                     continue
                 _require(self._is_stacked(fetched, self.variables[tensor].initial, keeps_last))
@@ -177,7 +226,7 @@ class _Recurrence:
     def _role(self, user: Node) -> str:
         if self._swaps_time(user):
             return "sequence"
-        return "last" if index_taken(self.ops, f"{user.name}:0") == (-1,) else ""
+        return "last" if index_taken(self.ops, f"{user.name}:0") == (-1,) and not self.lengths else ""
 
     def _is_stacked(self, fetched: str, empty: str, keeps_last: bool) -> bool:
         """Whether it is the whole list, and the list has just one place for each output."""
@@ -192,14 +241,14 @@ class _Recurrence:
 
     def replacement(self) -> tuple[list[Node], dict[str, str]]:
         """The new nodes, and the tensors that they replace."""
-        fetches, mask, nodes = dict(self._fetches()), self._mask(), []
-        _require(len(self.writes) <= 1 and (len(self.cells) == 1 or not (mask or self.go_backwards)))
+        nodes: list[Node] = []
+        fetches, mask = dict(self._fetches()), self._mask(nodes)
+        _require(len(self.writes) <= 1 and (len(self.cells) == 1 or not (mask and self.go_backwards)))
         zeroes = any(self._zeroes_masked_output(write["value"]) for write in self.writes.values() if fetches)
-        batch, time = (*(self.ops.type_of(self.x).shape or ()), None, None)[:2]
+        batch, time = self._batch_and_time()
         x = self.x
         aliases: dict[str, str] = {}
         if self.is_time_major:
-            batch, time = time, batch
             nodes += self._swapped(x, "batch_major", self.ops.graph.type_of(x))
             x = nodes[-1].outputs[0]
         for cell in self.cells:
@@ -212,7 +261,7 @@ class _Recurrence:
                 **layer.attrs,
                 "return_sequences": return_sequences,
                 "return_state": return_state,
-                "go_backwards": self.go_backwards,
+                "go_backwards": self.go_backwards and cell is self.cells[0],
                 "zero_output_for_mask": zeroes,
             }
             state = TensorType(self.ops.graph.type_of(cell.results[0]).dtype, (batch, layer.attrs["units"]))
@@ -233,12 +282,15 @@ class _Recurrence:
                 aliases[tensor] = nodes[-1].outputs[0]
         return nodes, aliases
 
+    def _constant(self, name: str, values: object, dtype: DType) -> Node:
+        value = stored(f"{self.loop.name}/{name}", np.array(values), dtype)
+        return Node(value.path, "Const", [], {"dtype": dtype}, types=[TensorType(dtype.name, value.shape)], value=value)
+
     def _swapped(self, tensor: str, name: str, given: TensorType) -> list[Node]:
         """New ops that swap the time and batch axes."""
-        value = stored(f"{self.loop.name}/{name}/order", np.array([1, 0, 2]), DTYPES["int32"])
-        order = Node(value.path, "Const", [], {"dtype": value.dtype}, types=[TensorType("int32", (3,))], value=value)
+        order = self._constant(f"{name}/order", [1, 0, 2], DTYPES["int32"])
         shape = (given.shape[1], given.shape[0], given.shape[2]) if given.shape else None
-        attrs, types = {"T": DTYPES[given.dtype], "Tperm": value.dtype}, [given._replace(shape=shape)]
+        attrs, types = {"T": DTYPES[given.dtype], "Tperm": DTYPES["int32"]}, [given._replace(shape=shape)]
         return [order, Node(f"{self.loop.name}/{name}", "Transpose", [tensor, *order.outputs], attrs, types=types)]
 
 

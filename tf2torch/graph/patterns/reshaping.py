@@ -1,6 +1,7 @@
 """Layers that move, repeat, pad or pool numbers, and have no weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from tf2torch.graph.core import Layer
@@ -62,6 +63,13 @@ def resizing(ops: Matcher, tensor: str) -> Iterator[Layer]:
         yield layer(
             "UpSampling2D", [found["x"]], size=[height, width], data_format="channels_last", interpolation=interpolation
         )
+
+
+def channels_first_upsampling(ops: Matcher, tensor: str) -> Iterator[Layer]:
+    if y := ops.before_channels_first(tensor):
+        for inner in (*resizing(ops, y), *repeating(ops, y)):
+            if inner.attrs.get("data_format") == "channels_last" and (x := ops.before_channels_last(inner.inputs[0])):
+                yield replace(inner, inputs=[x], attrs={**inner.attrs, "data_format": "channels_first"})
 
 
 def repeating(ops: Matcher, tensor: str) -> Iterator[Layer]:

@@ -1,10 +1,14 @@
 """Remove the ops that say nothing about a model: identities, reads of weights, and arithmetic on constants."""
 
+from itertools import islice
+
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.graph.control_flow import drop_side_effects, loops_of
 from tf2torch.graph.core import Graph, Node, TensorType, node_name, passed_input
 from tf2torch.graph.op_table import ASSIGNS, CONSTANT, PASSES_THROUGH, VARIABLE
 from tf2torch.graph.patterns.values import FROM_VARIABLE, Values, op_kind, stored
+
+_MAX_SHAPE_OPS = 32
 
 
 def simplify(graph: Graph) -> None:
@@ -23,6 +27,8 @@ def simplify(graph: Graph) -> None:
             tied.add(node.name)
         if node.name in kept or node.controls:
             continue
+        if op_kind(node) == "Reshape":
+            node.inputs = [_measured(graph, *node.inputs), node.inputs[1]]
         source = graph.producer(node.inputs[0]) if op_kind(node) == "ReadVariableOp" else node
         if op_kind(source) in VARIABLE and source.weight and source.name not in assigned and node.kind != "VarHandleOp":
             if first_reads.setdefault(source.name, node.name) == node.name:
@@ -41,6 +47,9 @@ def changes_nothing(values: Values, node: Node) -> bool:
     kind = op_kind(node)
     if kind == "Cast":
         return bool(node.attrs.get("SrcT") == node.attrs["DstT"])
+    if kind == "Mul":  # by a dropout mask, outside training
+        ones = values.graph.producer(node.inputs[1])
+        return op_kind(ones) == "OnesLike" and ones.inputs == node.inputs[:1]
     if kind == "Transpose":
         order = values.integers(node.inputs[1])
         return order is not None and order == sorted(order)
@@ -48,6 +57,18 @@ def changes_nothing(values: Values, node: Node) -> bool:
         shape = values.graph.type_of(node.inputs[0]).shape
         return shape is not None and None not in shape and shape == values.graph.type_of(f"{node.name}:0").shape
     return kind in PASSES_THROUGH and not kind.endswith("Gradient")  # those matter in training
+
+
+def _measured(graph: Graph, data: str, shape: str) -> str:
+    """The reshaped `data` whose sizes give this shape, or else `data`. TFLite's converter bypasses that step."""
+    pending = [graph.producer(shape)]
+    for node in islice(pending, _MAX_SHAPE_OPS):
+        sources = [graph.producer(tensor) for tensor in node.inputs]
+        if op_kind(node) != "Shape":
+            pending += sources
+        elif op_kind(sources[0]) in ("Reshape", "Squeeze") and sources[0].inputs[0] == data:
+            return node.inputs[0]
+    return data
 
 
 def _hold(node: Node, variable: Node) -> None:

@@ -19,7 +19,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.graph.core import Graph, Layer, Node, TensorType, index_of
-from tf2torch.graph.op_table import CONSTANT, KEEPS_BATCH, KEEPS_SHAPE
+from tf2torch.graph.op_table import CONSTANT, KEEPS_BATCH, KEEPS_SHAPE, WHILE
 
 MAX_SIZE = 4096  # numbers in a value that is worked out
 FROM_VARIABLE = "_from_variable"  # marks a Const that was a variable. TensorFlow ignores such attributes
@@ -27,6 +27,11 @@ _MAX_DEPTH = 60
 _TRIAL_SIZES = [(1, 2), (2, 9), (10, 99), (10, 99), (10, 99), (100, 999), (1000, 9999), (10**6, 10**7)]
 TRIALS = range(len(_TRIAL_SIZES))
 _INDICES = ("int32", "int64")
+_SHAPE_OPERAND = {"Fill": 0, "BroadcastTo": 1, "Conv2DBackpropInput": 0, "Conv3DBackpropInputV2": 0}
+_LAYERS_THAT_KEEP_SHAPE = (
+    "Activation", "LeakyReLU", "PReLU", "Dropout", "BatchNormalization", "LayerNormalization", "GroupNormalization",
+    "RMSNormalization", "UnitNormalization",
+)  # fmt: skip
 Size = int | str  # a free dimension is named after the first tensor that has it
 Attrs = Mapping[str, Any]
 
@@ -92,6 +97,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "Minimum": _elementwise(np.minimum),
     "Sqrt": _elementwise(np.sqrt),
     "Rsqrt": lambda _, x: 1 / np.sqrt(x),
+    "Identity": lambda _, x: x,
     "Cast": _cast,
     "StridedSlice": lambda a, x, *bounds: x[slice_index(a, *bounds)],
     "Slice": _slice,
@@ -147,10 +153,20 @@ class Values:
 
     def _inherited(self, node: Node) -> dict[int, Size]:
         kind = op_kind(node)
+        if isinstance(node, Layer):
+            return {} if node.is_custom or not node.inputs else self._of_layer(node)
+        if kind in _SHAPE_OPERAND:
+            shapes = [self.integers(node.inputs[_SHAPE_OPERAND[kind]], trial) or [] for trial in TRIALS]
+            is_whole = len(shapes[0]) == self.rank(f"{node.name}:0")
+            lengths = dict(enumerate(zip(*shapes, strict=False))) if is_whole else {}
+            return {axis: tried[0] for axis, tried in lengths.items() if min(tried) == max(tried)}
+        if kind in ("TensorListStack", "TensorArrayGatherV3"):
+            length = self.integers(places) if (places := self._places(node)) else None
+            return {0: length[0]} if length else {}
         sizes = list(self.sizes(node.inputs[0]) or ()) if node.inputs else []
         if not sizes:
             return {}
-        if kind in KEEPS_SHAPE:
+        if kind in KEEPS_SHAPE or kind == "Identity":
             return dict(enumerate(sizes))
         if kind in ("Add", "AddV2", "Sub", "Mul", "RealDiv") and (others := self.sizes(node.inputs[1])) is not None:
             pairs = list(zip_longest(sizes[::-1], others[::-1], fillvalue=1))[::-1]
@@ -160,6 +176,8 @@ class Values:
         if kind == "ExpandDims" and (axes := self.integers(node.inputs[1])):
             sizes.insert(axes[0] % (len(sizes) + 1), 1)
             return dict(enumerate(sizes))
+        if kind == "Squeeze" and (axes := [axis % len(sizes) for axis in node.attrs.get("squeeze_dims", ())]):
+            return dict(enumerate(size for axis, size in enumerate(sizes) if axis not in axes))
         if kind == "Reshape":  # TensorFlow's own inference gives up on a -1 beside a free dimension
             before = [self.shape(node.inputs[0], trial) for trial in TRIALS]
             after = [self.reshaped(f"{node.name}:0", trial, prod(shape)) for trial, shape in enumerate(before)]
@@ -168,6 +186,45 @@ class Values:
             fixed: dict[int, Size] = {axis: tried[0] for axis, tried in lengths.items() if min(tried) == max(tried) > 0}
             return fixed | {axis: known[tried] for axis, tried in lengths.items() if tried in known}
         return {0: sizes[0]} if kind in KEEPS_BATCH else {}
+
+    def _places(self, stack: Node) -> str:
+        """The tensor that gave its length to the list that this op stacks, if the list cannot have grown."""
+        producer = self.graph.producer
+        if stack.kind == "TensorArrayGatherV3":
+            array, order = producer(stack.inputs[0]), producer(stack.inputs[1])
+            if array.kind != "TensorArrayV3" or array.attrs.get("dynamic_size") or order.kind != "Range":
+                return ""
+            start, size, step = order.inputs
+            is_whole = producer(size).kind == "TensorArraySizeV3" and producer(size).inputs[0] == stack.inputs[0]
+            return array.inputs[0] if is_whole and (self.integers(start), self.integers(step)) == ([0], [1]) else ""
+        initial = _list_before_loop(self.graph, _behind_identities(self.graph, stack.inputs[0]))
+        return initial.inputs[1] if initial and initial.kind == "TensorListReserve" else ""
+
+    def _of_layer(self, node: Layer) -> dict[int, Size]:
+        """A TFLite file does not know all the sizes that its layers' settings fix."""
+        sizes, attrs = dict(enumerate(self.sizes(node.inputs[0]) or ())), node.attrs
+        if node.kind in _LAYERS_THAT_KEEP_SHAPE:
+            return sizes
+        if node.kind == "Dense" and sizes:
+            return {**sizes, len(sizes) - 1: attrs["units"]}
+        window = attrs.get("kernel_size") or attrs.get("pool_size")
+        if not window or len(sizes) != len(window) + 2:
+            return {}
+        found = {0: sizes[0]}
+        first = 2 if attrs["data_format"] == "channels_first" else 1
+        rates = attrs.get("dilation_rate", [1] * len(window))
+        for axis, (length, stride, rate) in enumerate(zip(window, attrs["strides"], rates, strict=True), first):
+            size, lost = sizes[axis], (length - 1) * rate if attrs["padding"] == "valid" else 0
+            if isinstance(size, int) and stride > 0 and "Transpose" not in node.kind:
+                found[axis] = -((lost - size) // stride)
+            elif (stride, lost) == (1, 0):
+                found[axis] = size
+        return found
+
+    def state_sizes(self) -> None:
+        """Write the sizes that were learnt into the types of the graph's nodes."""
+        for node in self.graph.nodes.values():
+            node.types = [self.type_of(tensor) for tensor in node.outputs]
 
     def carry_sizes(self, aliases: Mapping[str, str]) -> None:
         """Let each alias keep the names that were given to the dimensions of the tensor that it replaces."""
@@ -256,6 +313,34 @@ class Values:
         """Whether a Reshape always gives the shape that `wanted` makes of the source's."""
         targets = [wanted(self.shape(source, trial)) for trial in TRIALS] if self.rank(source) else []
         return bool(targets) and all(self.reshaped(tensor, at, prod(s)) == s for at, s in enumerate(targets))
+
+
+def _list_before_loop(graph: Graph, result: str) -> Node | None:
+    """The op that made the list that a loop gives out, if the loop only sets the list's items."""
+    end, place = graph.producer(result), index_of(result)
+    if op_kind(end) in WHILE and (body := graph.functions.get(end.attrs["body"].name)):
+        inside: Graph = body
+        initial, before, after = end.inputs[place], [*body.inputs.values()][place], [*body.outputs.values()][place]
+    elif end.kind == "Exit" and (switch := graph.producer(end.inputs[0])).kind == "Switch":
+        sources = [graph.producer(tensor) for tensor in graph.producer(switch.inputs[0]).inputs]
+        if [source.kind for source in sources] != ["Enter", "NextIteration"]:
+            return None
+        inside, initial, before, after = graph, sources[0].inputs[0], f"{switch.name}:1", sources[1].inputs[0]
+    else:
+        return None
+    write = inside.producer(_behind_identities(inside, after))
+    if write.kind != "TensorListSetItem" or write.attrs.get("resize_if_index_out_of_bounds"):
+        return None
+    is_same_list = _behind_identities(inside, write.inputs[0]) == before
+    return graph.producer(_behind_identities(graph, initial)) if is_same_list else None
+
+
+def _behind_identities(graph: Graph, tensor: str) -> str:
+    for _ in graph.nodes:
+        if graph.producer(tensor).kind != "Identity":
+            break
+        tensor = graph.producer(tensor).inputs[0]
+    return tensor
 
 
 @cache

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from tf2torch.checkpoint import Tensor
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import SourceError
-from tf2torch.graph import Callee, Dims, Function, Graph, Library, Node, TensorType, index_of, node_name
-from tf2torch.graph.op_table import BODIES, CONSTANT, VARIABLE, WHILE
+from tf2torch.graph import Callee, Dims, Function, Graph, Library, Node, PartialShape, TensorType, index_of, node_name
+from tf2torch.graph.op_table import BACK_EDGE, BODIES, CONSTANT, MERGE, VARIABLE, WHILE
 from tf2torch.importers.tensorflow.program import Program, RunFailure
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 from tf2torch.readers import protos
 from tf2torch.readers.graph_def.parsing import attribute_value, parse_graph, reading_graph, stored_graphs
 from tf2torch.readers.wire import Span
+
+_LAST_WITHOUT_PARTIAL_SHAPES = 21  # up to this version, a placeholder with a free dimension declared no axes
 
 
 def read_meta_graph(path: Path, message: str | None = None) -> tuple[Any, Program]:
@@ -45,24 +48,44 @@ def _distance_from_serving(meta_graph: Any) -> tuple[bool, int]:
 
 def from_graph_def(stored: Span) -> Program:
     graph = parse_graph(stored)
-    functions = Library({name: partial(_numbered, graph, name) for name in graph.functions})
+    keeps_shapes = all(_is_as_exported(node, graph.version) for node in graph.nodes.values())
+    functions = Library({name: partial(_numbered, graph, name, keeps_shapes) for name in graph.functions})
     for node in graph.nodes.values():
-        _complete(node)
+        _complete(node, keeps_shapes)
         if not all(tensor.partition(":")[2].isdecimal() for tensor in node.inputs):
             raise SourceError(f"an input of {node.name} is malformed")
     return Program(graph.nodes, functions=functions, version=graph.version)
 
 
-def _complete(node: Node) -> None:
-    """Add the defaults that exports strip, and drop the hints on placement and shapes."""
+def _stated_shapes(node: Node) -> tuple[PartialShape | None, ...]:
+    stated = node.attrs.get("_output_shapes")
+    if isinstance(stated, list) and all(isinstance(shape, Dims) for shape in stated):
+        return tuple(shape.sizes for shape in stated)
+    return ()
+
+
+def _is_as_exported(node: Node, version: int) -> bool:
+    """People replace or loosen the inputs of a graph, and the shapes that it records are then out of date."""
+    if node.kind != "Placeholder":
+        return True
+    declared = getattr(node.attrs.get("shape"), "sizes", None)
+    if declared == () and version <= _LAST_WITHOUT_PARTIAL_SHAPES:
+        return bool(_stated_shapes(node))
+    return _stated_shapes(node) == (declared,)
+
+
+def _complete(node: Node, keeps_shapes: bool) -> None:
+    """Add the defaults that exports strip, and drop the hints on placement."""
+    if keeps_shapes:
+        node.stated_shapes = _stated_shapes(node)
     node.attrs = _defaults(node.kind) | {name: value for name, value in node.attrs.items() if not name.startswith("_")}
 
 
-def _numbered(graph: Graph, name: str) -> Function:
+def _numbered(graph: Graph, name: str, keeps_shapes: bool) -> Function:
     """A function names the outputs of its nodes, where a graph numbers them."""
     function = graph.functions[name]
     for node in function.nodes.values():
-        _complete(node)
+        _complete(node, keeps_shapes)
 
     def number(tensor: str) -> str:
         source, _, output = tensor.partition(":")
@@ -222,7 +245,15 @@ def infer_types(graph: Graph) -> None:
         blocked |= fresh
         unknown += fresh
     nodes = [node for node in graph.nodes.values() if node.name not in blocked]
-    to_tensorflow(graph, nodes)
+    steady = [node for node in nodes if _is_loop_variable(graph, node)]
+    for (
+        attempt
+    ) in count():  # a variable of a TF1 loop is taken to keep its shape, until the loop's body shows otherwise
+        _complete_shapes(graph, nodes, to_tensorflow(graph, nodes), set(steady))
+        confirmed = [merge for merge in steady if _keeps_shape(graph, merge)]
+        if confirmed == steady:
+            break
+        steady = [] if attempt else confirmed
     for node in nodes:
         for attribute in BODIES.keys() & node.attrs.keys():
             operands = [graph.type_of(tensor) for tensor in node.inputs[BODIES[attribute] :]]
@@ -232,6 +263,67 @@ def infer_types(graph: Graph) -> None:
                 ]
             for name in replace(node, attrs={attribute: node.attrs[attribute]}).callees():
                 _infer_body(graph, graph.functions[name], operands)
+
+
+def _is_loop_variable(graph: Graph, node: Node) -> bool:
+    return node.kind in MERGE and len(node.inputs) == 2 and graph.producer(node.inputs[1]).kind in BACK_EDGE
+
+
+def _keeps_shape(graph: Graph, merge: Node) -> bool:
+    first, later = merge.types[0].shape, graph.type_of(merge.inputs[-1]).shape
+    if first is None or merge.types[0].dtype == "resource":
+        return True
+    return (
+        later is not None
+        and len(later) == len(first)
+        and all(a in (None, b) for a, b in zip(first, later, strict=True))
+    )
+
+
+def _complete_shapes(graph: Graph, nodes: list[Node], imported: Any, steady: set[Node]) -> None:
+    """Add the sizes that TensorFlow knew when it built the graph, but cannot infer from the file.
+
+    They come from the shape arithmetic and from the shapes that the file records. TensorFlow carries them onward.
+    """
+    from tf2torch.graph.patterns.values import Values
+
+    values, improved = Values(graph), set()
+    for node in graph.upstream(node.name for node in nodes):
+        follows_improved = any(node_name(tensor) in improved for tensor in node.inputs)
+        if follows_improved:
+            improved.add(node.name)
+        if any(shape is None or None in shape for _, shape in node.types):
+            operation, before = imported.get_operation_by_name(node.name), node.types
+            if node in steady:
+                enter = graph.producer(node.inputs[0])
+                _refine(node, operation, [graph.type_of(tensor).shape for tensor in enter.inputs[:1]] + [()])
+            elif follows_improved and not _is_loop_variable(graph, node):
+                _refine(node, operation, _inferred_again(operation))
+            _refine(node, operation, node.stated_shapes)
+            values.learn_sizes(node)
+            _refine(node, operation, [values.type_of(tensor).shape for tensor in node.outputs])
+            if node.types != before:
+                improved.add(node.name)
+
+
+def _inferred_again(operation: Any) -> list[PartialShape | None]:
+    """TensorFlow infers an op's shapes only when the op is made, so this makes it a second time."""
+    try:
+        twin = operation.graph.create_op(operation.type, list(operation.inputs), attrs=dict(operation.node_def.attr))
+    except (ValueError, TypeError):
+        return []
+    return [_type(tensor).shape for tensor in twin.outputs]
+
+
+def _refine(node: Node, operation: Any, shapes: Sequence[PartialShape | None]) -> None:
+    if len(shapes) != len(node.types):
+        return
+    node.types = list(node.types)
+    for index, (tensor, shape) in enumerate(zip(operation.outputs, shapes, strict=True)):
+        is_news = shape not in (None, node.types[index].shape) and node.types[index].dtype != "resource"
+        if is_news and tensor.shape.is_compatible_with(shape):
+            tensor.set_shape(shape)
+            node.types[index] = _type(tensor)
 
 
 def _is_known(graph: Graph, node: Node) -> bool:

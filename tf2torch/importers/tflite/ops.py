@@ -23,6 +23,7 @@ NO_VALUE = "NO_VALUE"  # the kind of the node that stands for an optional input 
 _CODES, _SUBGRAPHS, _BUFFERS, _SIGNATURES = 1, 2, 4, 7  # fields of Model
 _TENSORS, _ARGUMENTS, _RESULTS, _OPERATORS = 0, 1, 2, 3  # fields of SubGraph
 _SHAPE, _TYPE, _BUFFER, _NAME, _QUANTIZATION, _IS_VARIABLE, _SHAPE_SIGNATURE = 0, 1, 2, 3, 4, 5, 7  # fields of Tensor
+_HAS_RANK = 8  # also of Tensor. Old converters never set it
 _SCALE, _ZERO_POINT, _AXIS = 2, 3, 6  # fields of QuantizationParameters
 _CODE_INDEX, _INPUTS, _OUTPUTS, _CUSTOM_OPTIONS, _LARGE_OFFSET, _LARGE_SIZE = 0, 1, 2, 5, 9, 10  # fields of Operator
 _OPTION_UNIONS = {3: schema.OPTIONS, 11: schema.MORE_OPTIONS}  # by the field of Operator that gives the union's type
@@ -84,11 +85,13 @@ class _Model:
         graph, stored = Subgraph(), self._subgraphs[number]
         records = stored.records(_TENSORS)
         tensors: dict[int, str] = {}
+        states_ranks = any(record.number(_HAS_RANK, "B") for record in records)
 
         def add(node: Node, outputs: tuple[int, ...]) -> Node:
             if min(outputs, default=0) < 0:
                 raise IndexError
-            node.types = [_type_of(records[index]) for index in outputs]
+            is_computed = bool(node.inputs)
+            node.types = [_type_of(records[index], states_ranks and is_computed) for index in outputs]
             node.origin = records[outputs[0]].text(_NAME) if outputs else ""
             # The converter joins the names of all the ops that it fused.
             node.name = node.origin.partition(";")[0] or f"{node.kind.lower()}_{len(graph.nodes)}"
@@ -208,9 +211,11 @@ def _dtype(code: int) -> DType:
     return DTYPES[values.TYPES[code]]
 
 
-def _type_of(tensor: Record) -> TensorType:
-    shape = tensor.numbers(_SHAPE_SIGNATURE) or tensor.numbers(_SHAPE)
-    return TensorType(_dtype(tensor.number(_TYPE, "b")).name, tuple(None if size < 0 else size for size in shape))
+def _type_of(tensor: Record, states_rank: bool = False) -> TensorType:
+    dtype, shape = _dtype(tensor.number(_TYPE, "b")).name, tensor.numbers(_SHAPE_SIGNATURE) or tensor.numbers(_SHAPE)
+    if states_rank and not shape and not tensor.number(_HAS_RANK, "B"):
+        return TensorType(dtype)  # it is stored like a scalar
+    return TensorType(dtype, tuple(None if size < 0 else size for size in shape))
 
 
 def _quantization_of(tensor: Record) -> Quantization | None:
