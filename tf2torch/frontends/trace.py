@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import chain, count, repeat
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Call:
 
     inputs: Mapping[str, Array]
     outputs: Mapping[str, Array]
+    floors: Mapping[str, float] = field(default_factory=dict)  # how far quantisation moved each output, in relative L2
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +92,7 @@ class TraceWriter:
         self._values: dict[str, dict[str, Any]] = {}
         self._probes: list[dict[str, Any]] = []
         self._files = count()
+        self.numbers = 0  # how many it holds
 
     def __enter__(self) -> TraceWriter:
         return self
@@ -104,18 +106,30 @@ class TraceWriter:
     def add(self, name: str, values: Array) -> None:
         self._values[name] = self._store(values)
 
-    def add_probe(self, description: str, calls: Sequence[Mapping[str, Array]], only_warns: bool = False) -> None:
+    @property
+    def names(self) -> list[str]:
+        return list(self._values)
+
+    def add_probe(
+        self,
+        description: str,
+        calls: Sequence[Mapping[str, Array]],
+        only_warns: bool = False,
+        floors: Sequence[Mapping[str, float]] = (),
+    ) -> None:
         """Each call gives values by tensor: the inputs and outputs, and perhaps all between.
 
         The first probe starts with the run that was given to `add`, so it lists only the calls after that.
+        `floors` is for every call, that run included.
         """
         stored = [{name: self._store(values) for name, values in call.items()} for call in calls]
-        self._probes.append({"description": description, "only_warns": only_warns, "calls": stored})
+        self._probes.append({"description": description, "only_warns": only_warns, "calls": stored, "floors": floors})
 
     def _store(self, values: Array) -> dict[str, Any]:
         """Takes numbers and booleans. `computed_in` keeps the precision of types that .npy lacks."""
         computed_in = values.dtype.name
         values = np.asarray(values, np.float32 if values.dtype.kind == "V" else values.dtype.newbyteorder("<"), "C")
+        self.numbers += values.size
         member = f"values/{next(self._files)}.npy"
         with self._archive.open(member, "w", force_zip64=True) as file:
             np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
@@ -192,18 +206,20 @@ class Trace:
     def _read_probes(self, stored: list[Any]) -> list[Probe]:
         probes: list[Probe] = []
         for probe in stored:
-            calls = [self._call(values) for values in (probe["calls"] if probes else [self._values, *probe["calls"]])]
+            runs = probe["calls"] if probes else [self._values, *probe["calls"]]
+            calls = list(map(self._call, runs, chain(probe.get("floors", ()), repeat({}))))
             if not calls:
                 raise ValueError
             probes.append(Probe(str(probe["description"]), calls, bool(probe.get("only_warns"))))
         return probes
 
-    def _call(self, values: dict[str, Any]) -> Call:
+    def _call(self, values: dict[str, Any], floors: dict[str, Any]) -> Call:
         run = copy(self)
         run._hold(values)
         if not run.shapes.keys() >= {*self.graph.inputs.values(), *self.graph.outputs.values()}:
             raise ValueError
-        call = Call(_Values(run, self.graph.inputs), _Values(run, self.graph.outputs))
+        floors = {name: float(floor) for name, floor in floors.items()}
+        call = Call(_Values(run, self.graph.inputs), _Values(run, self.graph.outputs), floors)
         self._runs[call] = run
         return call
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from math import inf
 
 
 class Ops:
@@ -43,7 +44,40 @@ KEEPS_SHAPE = Ops(
 )
 KEEPS_BATCH = Ops("Conv[23]D DepthwiseConv2dNative (Max|Avg)Pool(3D)? Resize(Bilinear|NearestNeighbor)")
 
+MOVES_VALUES = Ops(REARRANGES, "STRIDED_SLICE SLICE SPLIT(_V)? UNPACK PACK CONCATENATION TILE REVERSE_V2")
+# With constants for their other operands, these scale and shift each value. A division must be by the constant.
+DIVIDES = Ops("RealDiv Div DivNoNan DIV")
+AFFINE = Ops(DIVIDES, "Add Sub Mul Neg BiasAdd FusedBatchNorm ADD SUB MUL NEG")
+
+# Ops that make a choice, by the side of a limit on which each value falls.
+FIXED_LIMITS = {
+    **dict.fromkeys(("Relu", "LeakyRelu", "Elu", "Selu", "RELU", "LEAKY_RELU", "PRELU", "ELU"), (0.0,)),
+    **dict.fromkeys(("Relu6", "RELU6"), (0.0, 6.0)),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+    "HARD_SWISH": (-3.0, 3.0),
+}
+CLIPS = Ops("Maximum Minimum ClipByValue MAXIMUM MINIMUM")  # their limits are operands, as are those below
+SPLITS_ABOVE = Ops("Greater LessEqual GREATER LESS_EQUAL")  # the limit itself goes with the values below it
+SPLITS_BELOW = Ops("Less GreaterEqual LESS GREATER_EQUAL")
+TESTS_EQUALITY = Ops("(Not)?Equal (NOT_)?EQUAL")
+SIGN = Ops("Sign SIGN")
+BUCKETS = Ops("Bucketize BUCKETIZE")
+SEARCHES_SORTED = Ops("(Upper|Lower)Bound")
+# The least and the greatest result, where an op has them.
+RANGES = {
+    **dict.fromkeys(("Relu", "Abs", "Square", "SquaredDifference", "Sqrt", "Exp", "Softplus"), (0.0, inf)),
+    **dict.fromkeys(("RELU", "ABS", "SQUARE", "SQUARED_DIFFERENCE", "SQRT", "EXP", "ComplexAbs"), (0.0, inf)),
+    **dict.fromkeys(("Sigmoid", "Softmax", "LOGISTIC", "SOFTMAX", "RELU_0_TO_1"), (0.0, 1.0)),
+    **dict.fromkeys(("Tanh", "Softsign", "Sin", "Cos", "TANH", "SIN", "COS", "RELU_N1_TO_1"), (-1.0, 1.0)),
+    **dict.fromkeys(("Relu6", "RELU6"), (0.0, 6.0)),
+}
+KEEPS_RANGE = Ops(
+    KEEPS_VALUES, RESHAPES, "(Max|Avg)Pool(3D)? Max Min Mean (Strided)?Slice (MAX|AVERAGE)_POOL_2D REDUCE_M(AX|IN) MEAN"
+)
+
 # Ops that take weights.
+ONE_HOT = Ops("OneHot ONE_HOT")
 GATHER = Ops("Gather ResourceGather GATHER EMBEDDING_LOOKUP")
 LOOKS_UP_ROWS = Ops(GATHER, r"\w*Gather\w* Slice StridedSlice")
 CONTRACTS = Ops(r"\w*MatMul Einsum FULLY_CONNECTED BATCH_MATMUL")
@@ -87,6 +121,7 @@ MULTIPLIES = Ops(
 
 # Ops that have state.
 ASSIGNS = Ops("Assign AssignVariableOp ASSIGN_VARIABLE")
+INCREMENTS = Ops("Assign(Add|Sub)(VariableOp)?")
 UPDATES = Ops(r"(Resource)?(Sparse)?Apply\w+")  # an optimizer's step
 RANDOM = Ops(r"(Stateless)?(Random|TruncatedNormal|Multinomial)\w* ParameterizedTruncatedNormal")
 LOOKUP_TABLE = Ops(r"\w*(HashTable|LookupTable)\w*")

@@ -1,0 +1,254 @@
+"""The kinds of probe. Each is a function that offers inputs to the search. A new one goes into `KINDS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import ceil, prod
+
+import numpy as np
+
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import Array
+from tf2torch.common.text import some
+from tf2torch.frontends.probes.choices import Site
+from tf2torch.frontends.probes.domains import Domain, by_channel, has_recurrence, sites_reached
+from tf2torch.frontends.probes.scales import channels_of
+from tf2torch.frontends.probes.search import Inputs, Search
+
+_KEPT_SHARES = (0.25, 0.75, 0.0, 1.0)  # of the steps, row by row. At least one step is kept
+_BESIDE = 1e-3  # how near to an edge, relative to its size
+_MOST_EDGE_PROBES = 24
+_LARGEST_BATCH = 256
+# Each scale and shift counts in spreads of the input. The mild ones come first, since they saturate less.
+_FURTHER = (
+    (3, 0),
+    (1, 3),
+    (1, -3),
+    (30, 0),
+    (10, 30),
+    (10, -30),
+    (0.01, 0),
+    (300, 0),
+    (3000, 0),
+    (1000, 3000),
+    (1000, -3000),
+)
+
+
+def padded_steps(search: Search) -> None:
+    masked = {domain: domain.padding for domain in search.varied if domain.padding is not None}
+    if masked:
+        search.offer("a padded batch", _padded(search, masked, _at_the_end))
+        search.offer("padding at the front", _padded(search, masked, _at_the_front), only_warns=True)
+        search.offer("padding in the middle", _padded(search, masked, _in_the_middle), only_warns=True)
+    elif not search.coverage.is_complete and any(site.test in ("equal", "above") for site in search.sites):
+        # A mask may be computed from the data, as in sign(max(abs(x))).
+        sequences = {d: 0.0 for d in search.varied if d.kind == "floats" and len(d.shape) >= 2}
+        search.offer("a batch padded with zeros", _padded(search, sequences, _at_the_end), only_if_new=True)
+
+
+def _at_the_end(rows: int, steps: int) -> Array:
+    """Which steps are kept."""
+    lengths = np.maximum(1, np.resize(_KEPT_SHARES, rows) * steps).astype(int)
+    kept: Array = np.arange(steps) < lengths[:, None]
+    return kept
+
+
+def _at_the_front(rows: int, steps: int) -> Array:
+    return _at_the_end(rows, steps)[:, ::-1]
+
+
+def _in_the_middle(rows: int, steps: int) -> Array:
+    return np.broadcast_to(np.arange(steps) % 3 != 1, (rows, steps))
+
+
+def _padded(search: Search, paddings: dict[Domain, float], pattern: Callable[[int, int], Array]) -> Inputs:
+    inputs = search.draw()
+    for domain, padding in paddings.items():
+        values, shape = inputs[domain.name].copy(), domain.shape
+        if domain.kind == "mask":
+            values[...] = 1
+        elif domain.kind == "ids":
+            values = domain.without_padding(values)
+        elif len(shape) > 2 and shape[-1] > 1:
+            values[:, 0, ..., 0] = padding  # a step is padding only if all of it is
+        axis = len(shape) - 1 if domain.kind == "mask" and shape[-1] > 1 else 1
+        kept = pattern(shape[0], shape[axis]).reshape([size if at in (0, axis) else 1 for at, size in enumerate(shape)])
+        inputs[domain.name] = np.where(kept, values, padding).astype(domain.dtype)
+    return inputs
+
+
+def integer_ranges(search: Search) -> None:
+    if search.values_are_given:
+        return
+    if tables := [domain for domain in search.varied if domain.kind == "ids"]:
+        every = {d: [d.without_padding(np.unique(np.linspace(0, d.rows - 1, 32).round()))] for d in tables}
+        _offer_values(search, "ids from the first to the last", every, most_probes=4)
+    if integers := [domain for domain in search.varied if domain.kind == "integers"]:
+        steps = [d.shape[1] for d in search.varied if len(d.shape) >= 2 and d.shape[1] > 1]
+        for greatest in (255, 9):
+            inputs = search.draw()
+            for domain in integers:
+                may_be_lengths = bool(steps) and prod(domain.shape[1:]) == 1
+                top = min(greatest, *steps) if may_be_lengths else greatest
+                values = np.linspace(1, top, prod(domain.shape) + 1)[1:].round()
+                inputs[domain.name] = values.reshape(domain.shape).astype(domain.dtype)
+            if search.offer("larger integers", inputs):
+                break
+
+
+def edges(search: Search) -> None:
+    """Values at, beside and beyond each limit that an input reaches as it is, or only scaled and shifted."""
+    found: dict[Domain, list[Array]] = {}
+    for domain in search.varied:
+        direct = [site for site in sites_reached(search.graph, domain, search.sites) if domain.kind != "mask"]
+        exact = [limit for site in direct for limit in _limits(search, site)]
+        if has_recurrence(search.graph) or domain.kind == "ids":
+            exact = [limit for limit in exact if limit != domain.padding]  # it would pad the middle of a sequence
+        pulled_back: list[list[float]] = [[] for _ in range(channels_of(domain))]
+        for site in search.sites:
+            for line in search.lines.get(site.data, ()):
+                if line.domain is domain and site.function is None:
+                    pulled_back[line.channel] += map(line.input_for, _limits(search, site))
+        if exact or any(pulled_back):
+            found[domain] = [_around(domain, exact, limits) for limits in pulled_back]
+    if found:
+        _offer_values(search, "values at the limits", found, 2 if search.is_large else _MOST_EDGE_PROBES)
+
+
+def _limits(search: Search, site: Site) -> list[float]:
+    tally = search.coverage.tallies.get(site.key)
+    return [limit for limit in tally.limits if abs(limit) < 1e30] if tally else []
+
+
+def _around(domain: Domain, exact: list[float], approximate: list[float]) -> Array:
+    """Rounding decides the side at a limit that lies behind arithmetic, so only exact ones are hit."""
+    limits = np.unique([*exact, *approximate])
+    if not limits.size:
+        return limits
+    reach = max(np.ptp(limits) / 2, np.abs(limits).max() / 2) or 1.0
+    is_whole = domain.kind != "floats"
+    step = 1 if is_whole else _BESIDE * np.maximum(np.abs(limits), reach / 10)
+    beyond, between = [limits[0] - reach, limits[-1] + reach], (limits[1:] + limits[:-1]) / 2
+    values = np.concatenate([exact, limits - step, limits + step, between, beyond])
+    if domain.kind == "ids":
+        values = domain.without_padding(values.round().clip(0, domain.rows - 1))
+    elif is_whole:
+        lowest = np.iinfo(domain.dtype.name).min if limits[0] < 0 else 0
+        values = values.round().clip(lowest, np.iinfo(domain.dtype.name).max)
+    return np.unique(values)
+
+
+def _offer_values(search: Search, description: str, wanted: dict[Domain, list[Array]], most_probes: int) -> None:
+    """Put every wanted value into its channel: in a larger batch if need be, or else in several probes.
+
+    An input has one array of values for all its channels, or one for each.
+    """
+
+    def rounds(shapes: dict[str, Shape]) -> int:
+        return max(ceil(max(map(len, values)) * len(values) / prod(shapes[d.name])) for d, values in wanted.items())
+
+    shapes = {domain.name: domain.shape for domain in search.varied}
+    if rounds(shapes) > 1 and (batches := [s[0] for name, s in shapes.items() if search.free_shapes[name][0] is None]):
+        larger = _resized(search, min(batches[0] * rounds(shapes), _LARGEST_BATCH), lambda size, *_: size)
+        if search.ask([search.draw(larger)]):
+            shapes = larger
+    orders = {domain: [search.rng.permutation(each) for each in values] for domain, values in wanted.items()}
+    for number in range(min(rounds(shapes), most_probes)):
+        inputs = search.draw(shapes)
+        for domain, channels in orders.items():
+            table = inputs[domain.name].reshape(-1, len(channels)).copy()
+            places = np.arange(len(table)) + number * len(table)
+            for channel, values in enumerate(channels):
+                if values.size:
+                    table[:, channel] = search.rng.permutation(values[places % values.size])
+            inputs[domain.name] = table.reshape(shapes[domain.name])
+        search.offer(description, inputs)
+
+
+def scales(search: Search) -> None:
+    """Wider and narrower values. Those far out are tried only while some choice has gone just one way."""
+    floats = [domain for domain in search.varied if domain.kind == "floats" and not domain.grid]
+    if not floats:
+        return
+    if not search.values_are_given:
+        # A port may have a limit that the source lacks, and no coverage of the source would show it.
+        for scale in (10,) if search.is_large else (10, 100, 0.1):
+            search.offer(_scale_text(scale, 0), _scaled(search, floats, scale, 0), only_if_steady=True)
+    for scale, shift in ((30, 0), (300, 0)) if search.is_large else _FURTHER:
+        if not search.coverage.is_complete:
+            inputs = _scaled(search, floats, scale, shift)
+            search.offer(_scale_text(scale, shift), inputs, only_if_new=True, only_if_steady=True)
+    if not search.coverage.is_complete and not search.is_large and all(d.padding is None for d in floats):
+        zeros = {domain.name: np.zeros(domain.shape, domain.dtype) for domain in floats}
+        # Only the last row is cleared where there are several, so that the outputs keep their usual size.
+        inputs = search.draw()
+        for name, values in zeros.items():
+            values[:-1] = inputs[name][:-1]
+        search.offer("a row of zeros", inputs | zeros, only_if_new=True, only_if_steady=True)
+
+
+def _scale_text(scale: float, shift: float) -> str:
+    moved = f", moved {'up' if shift > 0 else 'down'}" if shift else ""
+    return f"values scaled by {scale:g}{moved}" if scale != 1 else f"values{moved[1:]}"
+
+
+def _scaled(search: Search, floats: list[Domain], scale: float, shift: float) -> Inputs:
+    inputs = search.draw()
+    for domain in floats:
+        values = inputs[domain.name]
+        mean, spread = by_channel(domain.mean, values.shape), by_channel(domain.spread, values.shape)
+        if search.values_are_given:
+            mean, spread = values.mean(), values.std() or np.ones(())
+        with np.errstate(over="ignore"):
+            scaled = (mean + scale * (values - mean) + shift * spread).astype(domain.dtype)
+        inputs[domain.name] = np.where(values == domain.padding, values, scaled)
+    return inputs
+
+
+def sizes(search: Search) -> None:
+    """Other sizes on every free axis. A model that rejects one group's first choice may take a later one."""
+    free = [shape for shape in search.free_shapes.values() if None in shape]
+    if not free:
+        return
+    first = {domain.name: domain.shape for domain in search.varied}
+    for group in _size_groups(search, free):
+        for shapes in group:
+            text = some(dict.fromkeys(str(shape) for name, shape in shapes.items() if shape != first[name]))
+            if shapes != first and search.offer(f"the size {text}", search.draw(shapes)):
+                break
+
+
+def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator[list[dict[str, Shape]]]:
+    def grown(batch: int, *by_axis: int, by_input: int = 0) -> dict[str, Shape]:
+        return _resized(search, batch, lambda size, axis, at: size + by_axis[axis % len(by_axis)] + by_input * at)
+
+    batch = 1 if search.is_large else 3
+    resizable = sum(None in shape[1:] for shape in free)
+    if not resizable:
+        yield [grown(1, 0)]
+        if not search.is_large:
+            yield [grown(5, 0)]
+        return
+    # From 32, these give every remainder by 2, 3 and 4, and both parities after each of the first strides.
+    yield [grown(batch, 1, 7, 3), grown(2, 1, 7, 3), grown(2, 1)]
+    yield [grown(1, 2, 12, 6), grown(1, 16, 0), grown(1, 32, 0), grown(2, 2), grown(2, 32)]
+    if not search.is_large:
+        yield [grown(2, 11, 1, 5, by_input=2), grown(2, 11, 1, 5)] if resizable > 1 else [grown(2, 11, 2, 5)]
+
+
+def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int]) -> dict[str, Shape]:
+    """`resize` takes a size, its place among the input's free axes after the batch, and the input's place."""
+    shapes = {}
+    for place, domain in enumerate(search.varied):
+        free, shape = search.free_shapes[domain.name], list(domain.shape)
+        if free[0] is None:
+            shape[0] = batch
+        for number, axis in enumerate(axis for axis in range(1, len(shape)) if free[axis] is None):
+            shape[axis] = resize(shape[axis], number, place)
+        shapes[domain.name] = tuple(shape)
+    return shapes
+
+
+# A change of size builds the model again, so the kinds that keep the size come first.
+KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, edges, scales, sizes)
