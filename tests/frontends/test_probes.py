@@ -74,7 +74,7 @@ def test_a_rejected_size_gives_way_to_one_that_works(tmp_path):
 
 
 def test_masked_steps_count_at_the_end_and_warn_elsewhere(keras, tmp_path):
-    model, source = saved_stack(keras, tmp_path, (8, 3), keras.layers.Masking(-1.0), keras.layers.LSTM(2), batch_size=2)
+    _, source = saved_stack(keras, tmp_path, (8, 3), keras.layers.Masking(-1.0), keras.layers.LSTM(2), batch_size=2)
     trace = recorded(source, tmp_path)
     counted, warned = ([(values != -1).any(-1) for values in fed(trace, warns)] for warns in (False, True))
     assert [2, 6] in [kept.sum(1).tolist() for kept in counted]

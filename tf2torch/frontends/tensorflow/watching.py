@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from tf2torch.importers.tensorflow.program import Program, RunFailure, Runner
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 
 _WINDOWED = re.compile("Conv[23][Dd]|Pool")
+_LEAST_PATIENCE = 10
 
 
 class Watched(Protocol):
@@ -109,6 +111,7 @@ class _WatchedSession:
             self._windows = [node.name for node in windowed if 0 in (node.types[0].shape or ())]
             self._setters = {update.variable: self._setter(update.variable) for update in self._updates}
         self._state: dict[Node, Array] = {}
+        self._patience = 0.0  # in seconds. The first call has no limit
 
     def _add_watchers(self, program: Program) -> None:
         bodies: dict[str, Function] = dict(program.called_functions(program.nodes.values()))
@@ -152,10 +155,14 @@ class _WatchedSession:
             raise RunFailure(f"The input is too small for {self._windows[0]}, whose result is empty.")
         self._coverage = coverage
         wanted = [*tensors, *(update.value for update in self._updates)]
+        # A loop that runs until its data settles may never end on a probe.
+        limit = tensorflow().compat.v1.RunOptions(timeout_in_ms=round(1000 * self._patience))
+        start = time.monotonic()
         try:
-            results = dict(zip(wanted, map(np.asarray, self.session.run(wanted, dict(feeds))), strict=True))
+            results = dict(zip(wanted, map(np.asarray, self.session.run(wanted, dict(feeds), limit)), strict=True))
         except tensorflow().errors.OpError as error:
             raise RunFailure(f"The model failed: {short_message(error)}") from None
+        self._patience = self._patience or _LEAST_PATIENCE + 20 * (time.monotonic() - start)
         self._set({u.variable: u.apply(self._state[u.variable], results[u.value]) for u in self._updates})
         return {tensor: results[tensor] for tensor in tensors}
 
