@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from tf2torch.replay.measure import (
     MARGIN,
     UNRELATED,
-    arrangements,
+    axis_orders,
     perturb,
     relative_error,
     tensors_in,
@@ -36,6 +36,7 @@ class Match:
     expected: Tensor | None = None  # in torch's arrangement
     actual: Tensor | None = None
     is_main: bool = True  # False for a recurrent layer's final state
+    is_turned: bool = False  # its axes are not in the order that this kind of layer usually has
 
 
 class Call:
@@ -53,6 +54,7 @@ class Call:
             step = math.prod(self.flow.shapes[unit.uses[0].spans[0].inputs[0]])
             if self.input.numel() > step * math.sqrt(len(unit.uses)):  # nearer to all the steps than to one
                 self.uses.insert(0, unit.folded)
+        self._may_turn = unit.name not in subject.unturned
         self.raised: Exception | None = None
         self.output = self.run(self.input)
 
@@ -60,7 +62,7 @@ class Call:
         self._claimed.add(use)
 
     def possible_inputs(self, use: Use) -> list[Tensor]:
-        return list(islice(self.unit.possible_inputs(use, self.flow, self.input), _INPUTS_TRIED))
+        return list(islice(self.unit.possible_inputs(use, self.flow, self.input, self._may_turn), _INPUTS_TRIED))
 
     def run(self, value: Tensor, module: Callable[..., Any] | None = None) -> Any:
         """The output with `value` in place of the input, or None if that cannot be run."""
@@ -144,11 +146,13 @@ class Call:
             if not (value.is_floating_point() or value.is_complex()):
                 continue
             for result in results:
-                for arranged in arrangements(value, result.shape, self.unit.channels_first):
-                    expected = self._visible(arranged).contiguous()
+                for order, is_turned in axis_orders(value.shape, result.shape, self.unit.channels_first):
+                    if is_turned and not self._may_turn:
+                        continue
+                    expected = self._visible(value.permute(order).reshape(result.shape)).contiguous()
                     if limits := use.limits:
                         expected = _before_clipping(expected, result, *limits)
-                    yield Match(relative_error(result, expected), expected, result, result is results[0])
+                    yield Match(relative_error(result, expected), expected, result, result is results[0], is_turned)
 
     def _visible(self, value: Tensor) -> Tensor:
         """The part of TensorFlow's value that this call can know."""

@@ -6,7 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 
 import torch
@@ -51,6 +51,17 @@ class Flow:
             return torch.stack([self._read(step) for step in self._stacks[name]], dim=1)
         value = torch.from_numpy(self.trace.read(name)).to(self.device)
         return value if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool else value.long()
+
+    @cached_property
+    def masks(self) -> list[Tensor]:
+        """The recorded values that may say which steps are real, each of shape (batch, time)."""
+        fed, masks = set(self.trace.graph.inputs.values()), []
+        for name, dtype in self.trace.dtypes.items():
+            if (dtype.kind == "bool" or name in fed) and sum(size > 1 for size in self.shapes[name][1:]) == 1:
+                mask = self._read(name).flatten(1) != 0
+                if mask.any() and not mask.all():
+                    masks.append(mask)
+        return masks
 
     def spans(self, paths: Collection[str]) -> list[Span]:
         """A span ends where its value first depends on all of the weights. A shared layer has several."""

@@ -39,27 +39,43 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return gap / size if size else math.inf if gap else 0.0
 
 
-def arrangements(value: Tensor, shape: Shape, channels_first: bool) -> Iterator[Tensor]:
+def typical_size(value: Tensor) -> Tensor:
+    return value.abs().double().nan_to_num(0, 0, 0).square().mean().sqrt()
+
+
+def equal_elements(actual: Tensor, expected: Tensor, limit: float) -> Tensor:
+    return (actual - expected).abs() <= limit * (expected.abs() + typical_size(expected))
+
+
+def arrangements(value: Tensor, shape: Shape, channels_first: bool, may_turn: bool = True) -> Iterator[Tensor]:
     """TensorFlow's value in each arrangement that has this shape, the likeliest first."""
-    if value.numel() != math.prod(shape):
+    for order, is_turned in axis_orders(value.shape, shape, channels_first):
+        if may_turn or not is_turned:
+            yield value.permute(order).reshape(shape)
+
+
+def axis_orders(given: Shape, shape: Shape, channels_first: bool) -> Iterator[tuple[tuple[int, ...], bool]]:
+    """The orders of axes that can be reshaped to `shape`. One is turned if this kind of layer usually has another."""
+    if math.prod(given) != math.prod(shape):
         return
-    axes = tuple(range(value.ndim))
-    moved = _channels_first_order(value.ndim)
-    usual = [moved, axes] if channels_first else [axes, moved]
-    framed = []
-    if value.ndim > 3:  # behind a time axis, which may be folded into the batch either way round
-        framed = [(0, 1, axes[-1], *axes[2:-1]), (1, 0, axes[-1], *axes[2:-1]), (1, 0, *axes[2:])]
-        usual = [*usual[:1], *framed[:1], *usual[1:]] if channels_first else usual
-    seen = set()
-    others = list(permutations(axes)) if value.ndim <= 5 else []
-    for merging, orders in ((False, usual), (True, usual), (False, others), (True, [*framed, *others[:24]])):
+
+    def long_axes(order: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(axis for axis in order if given[axis] != 1)
+
+    axes, moved = tuple(range(len(given))), _channels_first_order(len(given))
+    usual, opposite = ([moved], axes) if channels_first else ([axes], moved)
+    time_first = []
+    if len(given) > 3:  # behind a time axis, which may be folded into the batch either way round
+        usual += [(0, 1, axes[-1], *axes[2:-1])] if channels_first else []
+        time_first = [(1, 0, axes[-1], *axes[2:-1]), (1, 0, *axes[2:])]
+    likely, others = [*usual, opposite], list(permutations(axes)) if len(given) <= 5 else []
+    seen, wanted = set(), set(accumulate(shape, mul, initial=1))
+    for merging, orders in ((False, likely), (True, likely), (False, others), (True, [*time_first, *others[:24]])):
         for order in orders:
-            sizes = [value.shape[axis] for axis in order]
-            cuts, wanted = set(accumulate(sizes, mul, initial=1)), set(accumulate(shape, mul, initial=1))
-            key = tuple(axis for axis in order if value.shape[axis] != 1)
+            cuts, key = set(accumulate((given[axis] for axis in order), mul, initial=1)), long_axes(order)
             if key not in seen and (cuts == wanted or (merging and (cuts <= wanted or wanted <= cuts))):
                 seen.add(key)
-                yield value.permute(order).reshape(shape)
+                yield order, key not in map(long_axes, usual)
 
 
 def usual_arrangement(value: Tensor, channels_first: bool) -> Tensor:
@@ -98,7 +114,7 @@ def difference_map(
     """Where the two differ, relative to the typical size of a value, and the names of the map's axes."""
     if actual.shape != expected.shape or not actual.numel():
         return None, ("", "")
-    scale = expected.abs().double().nan_to_num(0, 0, 0).square().mean().sqrt().clamp(min=1e-30)
+    scale = typical_size(expected).clamp(min=1e-30)
     squares = ((actual - expected).abs().double() / scale).nan_to_num(1e3, 1e3).square()
     if squares.ndim >= 4:
         squares = squares if channels_first else squares.movedim(-1, 1)

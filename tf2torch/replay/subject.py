@@ -13,6 +13,7 @@ from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.errors import SourceError
 from tf2torch.frontends.trace import Trace, fingerprint
 from tf2torch.replay.flow import Flow
+from tf2torch.replay.measure import MARGIN
 from tf2torch.replay.units import MappedModule, locate
 
 
@@ -24,6 +25,12 @@ class Subject:
     units: Sequence[MappedModule] = ()
     unpatched: frozenset[str] = frozenset()  # the names of units that are left to run as they are
     fixed_floor: float | None = None  # stands for every layer's noise floor, which costs several runs to measure
+    unturned: frozenset[str] = frozenset()  # the names of units whose axes must be in the usual order
+
+    @property
+    def alike(self) -> float:
+        """An error that rounding does not reach, even where it piles up over unpatched layers."""
+        return max(1e-4, 2 * MARGIN * self.epsilon)
 
     def for_trace(self, trace: Trace) -> Subject:
         """The same model and mapping, against another recorded call of the source."""

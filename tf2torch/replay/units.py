@@ -122,7 +122,7 @@ class MappedModule:
         covered = sum(len(part.positions) for part in self.parts or [])
         return bool(self.parts) and not any(covered in target.value.shape[:2] for target in self.targets.values())
 
-    def possible_inputs(self, use: Use, flow: Flow, actual: Tensor) -> Iterator[Tensor]:
+    def possible_inputs(self, use: Use, flow: Flow, actual: Tensor, may_turn: bool = True) -> Iterator[Tensor]:
         """What TensorFlow may have fed it, nearest first, as torch would take it."""
         for name in use.spans[0].inputs:
             value: Tensor | None = flow.value(name)
@@ -130,7 +130,7 @@ class MappedModule:
                 value = pick(value, self.inputs)
             if value is None or value.is_floating_point() != actual.is_floating_point():
                 continue
-            arranged = list(islice(arrangements(value, actual.shape, self.channels_first), 3))
+            arranged = list(islice(arrangements(value, actual.shape, self.channels_first, may_turn), 3))
             if not arranged and use is self.folded and value.ndim == actual.ndim + 1 and self.channels_first:
                 value = value.flatten(0, 1)
             if not arranged and value.ndim == actual.ndim:

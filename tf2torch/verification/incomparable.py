@@ -19,10 +19,9 @@ import torch
 from torch import Tensor
 
 from tf2torch.replay.call import Call, Match
-from tf2torch.replay.measure import MARGIN, perturb
+from tf2torch.replay.measure import MARGIN, equal_elements, perturb, typical_size
 from tf2torch.replay.outputs import pair_outputs
 from tf2torch.replay.patched_run import Patch, PatchedRun, run_patched
-from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule
 
 Place = MappedModule | str  # a layer, or the name of one of TensorFlow's outputs
@@ -35,7 +34,7 @@ _ROWS_TRIED = 16
 
 def incomparable_layers(run: PatchedRun, patched: Errors) -> frozenset[str]:
     """`patched` holds the errors of `run`, in which every layer was patched."""
-    limit = _limit(run.subject)
+    limit = run.subject.alike
     suspects = [unit for unit in run.called if (patched.get(unit) or 0) > limit]
     faulty: set[MappedModule] = set()
     harmless: set[MappedModule] = set()
@@ -55,11 +54,6 @@ def incomparable_layers(run: PatchedRun, patched: Errors) -> frozenset[str]:
     return frozenset(unit.name for unit in harmless)
 
 
-def _limit(subject: Subject) -> float:
-    """An error that rounding does not reach, even where it piles up over unpatched layers."""
-    return max(1e-4, 2 * MARGIN * subject.epsilon)
-
-
 class _Trial:
     """A run that patches only the layers that agree, and the `faulty` ones.
 
@@ -67,7 +61,7 @@ class _Trial:
     """
 
     def __init__(self, run: PatchedRun, faulty: Collection[MappedModule], noisy: Collection[MappedModule] = ()) -> None:
-        self._faulty, self._noisy, self._flow, self._limit = faulty, noisy, run.subject.flow, _limit(run.subject)
+        self._faulty, self._noisy, self._flow, self._limit = faulty, noisy, run.subject.flow, run.subject.alike
         self._errors: dict[Place, float] = {}
         self.differing: set[MappedModule] = set()
         self.partly_equal: set[MappedModule] = set()
@@ -103,13 +97,12 @@ class _Trial:
             if any(_shares_rows(unit, actual, v, self._limit) for v in islice(unit.expected_values(use, call.flow), 4)):
                 self.reshaped.add(unit)
             return Patch(output)
-        size = expected.abs().nan_to_num(0, 0, 0).double().square().mean().sqrt()
-        is_equal = (actual - expected).abs() <= self._limit * (expected.abs() + size)
+        is_equal = equal_elements(actual, expected, self._limit)
         if (is_equal & (expected != 0)).any():
             self.partly_equal.add(unit)
         if unit not in self._noisy:
             return Patch(output)
-        noise = size * (perturb(torch.ones_like(actual), MARGIN) - 1)
+        noise = typical_size(expected) * (perturb(torch.ones_like(actual), MARGIN) - 1)
         return Patch(call.with_result(output, Match(0, actual.where(is_equal, actual + noise), actual, match.is_main)))
 
     def _evidence(self, unit: MappedModule) -> list[Place]:

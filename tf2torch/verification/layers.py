@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,17 +11,20 @@ from itertools import islice
 from torch import Tensor
 
 from tf2torch.replay.call import Call
-from tf2torch.replay.measure import MARGIN, arrangements, difference_map, relative_error
+from tf2torch.replay.measure import MARGIN, arrangements, difference_map, equal_elements, relative_error
 from tf2torch.replay.outputs import OutputPair
 from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, run_patched
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use
 from tf2torch.verification.diagnosis import Diagnoser
-from tf2torch.verification.incomparable import incomparable_layers
+from tf2torch.verification.incomparable import Place, incomparable_layers
 from tf2torch.verification.outputs import judge_outputs
 from tf2torch.verification.report import Finding, Status
+from tf2torch.verification.uncalled import look_for
 
 _ALIKE = 1e-4  # close enough to be the same value, where no floor has been measured
+_MAX_TURNED = 3  # each costs a run of the model
+_MAX_UNCALLED = 64
 _SEVERITY = {"unchecked": 0, "ok": 1, "mismatch": 2}
 
 
@@ -31,9 +34,15 @@ class CheckedRun:
     findings: Mapping[MappedModule, Finding]  # of the layers that were compared alone
     outputs: Mapping[OutputPair, Finding]
     fed_as: Mapping[MappedModule, list[MappedModule]]  # each layer with a wrong input, and those whose input that is
+    turned: Sequence[MappedModule] = ()  # layers that agree, but with their axes in an unusual order
 
     def with_status(self, status: Status) -> list[MappedModule]:
         return [unit for unit, finding in self.findings.items() if finding.status == status]
+
+    @property
+    def errors(self) -> dict[Place, float | None]:
+        errors: dict[Place, float | None] = {unit: finding.error for unit, finding in self.findings.items()}
+        return errors | {pair.source: finding.error for pair, finding in self.outputs.items()}
 
     @property
     def has_faults(self) -> bool:
@@ -43,7 +52,8 @@ class CheckedRun:
 
 def check(subject: Subject, feed: Feed, diagnoser: Diagnoser | None = None) -> CheckedRun:
     checker = LayerChecker(diagnoser)
-    return checker.result(run_patched(subject, feed, checker, diagnoser.tape.recorder if diagnoser else None))
+    checked = checker.result(run_patched(subject, feed, checker, diagnoser.tape.recorder if diagnoser else None))
+    return _with_uncalled_layers(checked) if diagnoser and checked.has_faults else checked
 
 
 class LayerChecker:
@@ -53,12 +63,20 @@ class LayerChecker:
         self._diagnoser = diagnoser
         self._findings: dict[MappedModule, Finding] = {}
         self._fed_as: dict[MappedModule, list[MappedModule]] = {}
+        self._turned: dict[MappedModule, None] = {}
+        self._differ_at_padding: list[Finding] = []
         self._has_reshaped = False
 
     def result(self, run: PatchedRun) -> CheckedRun:
         if run.failure and self._has_reshaped:  # the patch is at fault, and the model may well run without it
             run = replace(run, failure=None)
-        return CheckedRun(run, self._findings, judge_outputs(run, self._diagnoser), self._fed_as)
+        outputs = judge_outputs(run, self._diagnoser)
+        wrong = [f for f in (*self._findings.values(), *outputs.values()) if (f.error or 0) > run.subject.alike]
+        if any(finding not in self._differ_at_padding for finding in wrong):
+            # Right ports differ there too. Whether it matters shows only once the other faults are gone.
+            for finding in self._differ_at_padding:
+                finding.status, finding.cause, finding.fix = "unchecked", None, "it differs only at padded steps."
+        return CheckedRun(run, self._findings, outputs, self._fed_as, list(self._turned))
 
     def __call__(self, call: Call) -> Patch:
         finding = _new_finding(call.unit)
@@ -82,6 +100,8 @@ class LayerChecker:
                     finding.fix = "TensorFlow's output is all zeros here, which proves nothing. Try another --input."
                     return Patch(call.with_result(call.output, match))
                 finding.status = "ok"
+                if match.is_turned:
+                    self._turned[call.unit] = None
                 return Patch(call.with_result(call.output, match), agrees=True)
 
         # Either the layer is wrong, or what it was given. Running it alone on TensorFlow's input tells which.
@@ -106,6 +126,8 @@ class LayerChecker:
         output = call.run(inputs[0]) if inputs else call.output
         match = call.match(output, use)
         finding.error = match.error
+        if match.actual is not None and match.expected is not None:
+            self._note_padding(call, finding, match.actual, match.expected)
         if self._diagnoser:
             if match.actual is not None and match.expected is not None:
                 finding.difference, finding.axes = difference_map(
@@ -128,6 +150,7 @@ class LayerChecker:
         if error <= MARGIN * floor:
             return True
         finding.place, finding.error, finding.floor = "input", error, floor
+        self._note_padding(call, finding, actual, given)
         if diagnoser:
             found = diagnoser.between_layers(actual, [given], call.flow, use.spans[0].inputs[:3], floor)
             finding.cause, finding.fix = found.cause, found.fix
@@ -141,6 +164,15 @@ class LayerChecker:
                 if diagnoser:
                     diagnoser.tape.recorder.add_input(actual, f"the input of {unit.name}")
         return False
+
+    def _note_padding(self, call: Call, finding: Finding, actual: Tensor, expected: Tensor) -> None:
+        if actual.shape != expected.shape or actual.ndim != 3 or not actual.is_floating_point():
+            return
+        differs = ~equal_elements(actual, expected, call.subject.alike)
+        by_step = [differs.any(1)] if call.unit.channels_first else [differs.any(2), differs.any(2).T]
+        fitting = ((steps, mask) for steps in by_step for mask in call.flow.masks if steps.shape == mask.shape)
+        if differs.any() and any(not (steps & mask).any() for steps, mask in fitting):
+            self._differ_at_padding.append(finding)
 
 
 def _new_finding(unit: MappedModule) -> Finding:
@@ -173,18 +205,67 @@ def _is_used_elsewhere(call: Call, use: Use) -> bool:
 
 def without_incomparable_layers(checked: CheckedRun) -> CheckedRun:
     """Check again without patching the layers whose values a right port need not share with TensorFlow."""
-    outputs = {pair.source: finding.error for pair, finding in checked.outputs.items()}
-    errors = {unit: finding.error for unit, finding in checked.findings.items()}
     subject, feed = checked.run.subject, checked.run.feed
-    if names := incomparable_layers(checked.run, {**errors, **outputs}):
+    if names := incomparable_layers(checked.run, checked.errors):
         checked = check(replace(subject, unpatched=subject.unpatched | names), feed)
+    return _with_usual_axes(checked)
+
+
+def _with_usual_axes(checked: CheckedRun) -> CheckedRun:
+    """A stray transpose passes through layers that treat all positions alike. Find where it starts."""
+
+    def wrong(checked: CheckedRun) -> set[Place]:
+        return {place for place, error in checked.errors.items() if (error or 0) > subject.alike}
+
+    subject = checked.run.subject
+    if not wrong(checked) and checked.run.is_complete:
+        return checked
+    for unit in checked.turned[:_MAX_TURNED]:
+        trial = check(replace(subject, unturned=subject.unturned | {unit.name}), checked.run.feed)
+        if trial.run.is_complete and unit in wrong(trial) and len(wrong(trial)) <= max(len(wrong(checked)), 1):
+            return trial
     return checked
+
+
+def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
+    """Move a fault from where it shows to the first layer on its way whose weights are used by hand."""
+    run, flow = checked.run, checked.run.subject.flow
+    units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in run.called]
+    if not units:
+        return checked
+    units.sort(key=lambda unit: flow.position[unit.uses[0].spans[0].ops[0]])
+    findings, passable = dict(checked.findings), {path for unit in units for path in unit.paths}
+    spoilt: set[str] = set()
+    for unit, seen in look_for(units[:_MAX_UNCALLED], run, LayerChecker()).items():
+        finding = _new_finding(unit)
+        reached, met = flow.reached_from(unit.paths, passable)
+        later = [f for other, f in checked.findings.items() if other.paths & met and f.place == "input"]
+        outputs = [f for pair, f in checked.outputs.items() if pair.value in reached]
+        shown = [f for f in (*later, *outputs) if f.status == "mismatch" and (f.error or 0) > run.subject.alike]
+        if seen.output < math.inf:
+            finding.status, finding.error, finding.floor = "ok", seen.output, run.subject.alike / MARGIN
+        elif shown and not unit.paths & spoilt:
+            first, is_fed = shown[0], seen.input < math.inf
+            finding = replace(finding, status="mismatch", error=first.error, floor=first.floor, cause=first.cause)
+            finding.place = "layer" if is_fed else "input"
+            lost = "its input is TensorFlow's, but its output" if is_fed else "its input"
+            finding.fix = f"its weights are used by hand, and {lost} never appears as in TensorFlow. "
+            finding.fix += f"The fault shows at {first.name}: {first.fix}"
+            spoilt |= met
+            for result in shown:
+                result.cause = result.fix = None
+                if result not in outputs:
+                    result.status, result.fix = "unchecked", f"its input comes from {finding.name}, which is wrong."
+        else:
+            continue
+        findings[unit] = finding
+    return replace(checked, findings=findings)
 
 
 def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
     """Every layer's finding, in execution order. One that was not run alone is judged by all that it leads to."""
     run, flow = checked.run, checked.run.subject.flow
-    layers = {unit: checked.findings.get(unit) or _new_finding(unit) for unit in (*run.called, *run.subject.units)}
+    layers = {unit: checked.findings.get(unit) or _new_finding(unit) for unit in _in_order(run)}
     direct = {unit: finding for unit, finding in layers.items() if finding.error is not None}
     passable = {path for unit in layers if unit not in direct for path in unit.paths}
     for unit, finding in layers.items():
@@ -199,6 +280,17 @@ def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
         else:
             finding.fix = _why_unchecked(unit, run) if met else "the recorded run does not use its weights."
     return layers
+
+
+def _in_order(run: PatchedRun) -> list[MappedModule]:
+    """A module that was never called goes before the first layer that it feeds."""
+    order, flow = list(run.called), run.subject.flow
+    uncalled = [unit for unit in run.subject.units if unit not in run.called]
+    passable = {path for unit in uncalled for path in unit.paths}
+    for unit in uncalled:
+        met = flow.reached_from(unit.paths, passable)[1]
+        order.insert(next((place for place, later in enumerate(order) if later.paths & met), len(order)), unit)
+    return order
 
 
 def _why_unchecked(unit: MappedModule, run: PatchedRun) -> str:
