@@ -155,6 +155,7 @@ def test_padded_steps_may_hold_anything(tmp_path):
 
     for code in (packed, on_packed_data, picked):
         assert_right(verify(code))
+    assert faults(verify(lambda net, x, lengths: 2 * packed(net, x, lengths))) == []  # the output alone is wrong
     assert faults(verify(lambda net, x, _: net.b(net.fc(net.a(x)[0]))[0][:, -1]))
 
 
@@ -186,6 +187,34 @@ def test_a_shared_layer(tmp_path):
     assert_right(verify(lambda a, x: [a(x[:, 1]).tanh(), a(x[:, 0]).tanh()][::-1]))
     assert_right(verify(lambda a, x: a(torch.cat(x.unbind(1))).tanh().chunk(2)))
     assert faults(verify(lambda a, x: [a(x[:, 0]).tanh(), a(x[:, 1])])) == [("b", "input")]
+
+
+def test_weights_used_by_hand(tmp_path):
+    layers = [L.Dense(5, "relu", name="a"), L.Dense(5, "tanh", name="b"), L.Dense(2, name="c")]
+    original = Original(tmp_path, normal(2, 4), *layers)
+
+    def verify(before=F.relu, bias=1, after=torch.tanh):
+        def code(net, x):
+            return net.c(after(F.linear(before(net.a(x)), net.b.weight, bias * net.b.bias)))
+
+        return original.verify(code, a=nn.Linear(4, 5), b=nn.Linear(5, 5), c=nn.Linear(5, 2))
+
+    assert_right(verify())
+    assert faults(verify(before=F.elu)) == [("b", "input")]
+    assert faults(verify(bias=0)) == [("b", "layer")]
+    assert faults(verify(after=torch.sigmoid)) == [("c", "input")]
+
+
+@pytest.mark.parametrize("width", [4, 5])
+def test_a_stray_transpose_is_found_where_it_starts(tmp_path, width):
+    layers = [L.Conv2D(3, 3, name="a"), L.Conv2D(3, 1, name="b"), L.Conv2D(2, 2, name="c"), L.GlobalMaxPooling2D()]
+    original = Original(tmp_path, normal(2, 4, width, 2), *layers)
+
+    def verify(code):
+        return original.verify(code, a=nn.Conv2d(2, 3, 3), b=nn.Conv2d(3, 3, 1), c=nn.Conv2d(3, 2, 2))
+
+    assert_right(verify(lambda net, x: net.c(net.b(net.a(x).mT).mT).amax((2, 3))))
+    assert faults(verify(lambda net, x: net.c(net.b(net.a(x).mT)).amax((2, 3)))) == [("b", "input")]
 
 
 def test_a_model_that_keeps_state_is_checked_from_the_same_state(tmp_path):

@@ -71,8 +71,8 @@ class LayerChecker:
         if run.failure and self._has_reshaped:  # the patch is at fault, and the model may well run without it
             run = replace(run, failure=None)
         outputs = judge_outputs(run, self._diagnoser)
-        wrong = [f for f in (*self._findings.values(), *outputs.values()) if (f.error or 0) > run.subject.alike]
-        if any(finding not in self._differ_at_padding for finding in wrong):
+        others = [f for f in (*self._findings.values(), *outputs.values()) if f not in self._differ_at_padding]
+        if any(other.status == "mismatch" and (other.error or 0) > run.subject.alike for other in others):
             # Right ports differ there too. Whether it matters shows only once the other faults are gone.
             for finding in self._differ_at_padding:
                 finding.status, finding.cause, finding.fix = "unchecked", None, "it differs only at padded steps."
