@@ -217,6 +217,19 @@ def test_a_stray_transpose_is_found_where_it_starts(tmp_path, width):
     assert faults(verify(lambda net, x: net.c(net.b(net.a(x).mT)).amax((2, 3)))) == [("b", "input")]
 
 
+def test_tensorflows_own_rounding_in_a_long_sum_is_no_fault(tmp_path):
+    layers = [L.Dense(3, "sigmoid", name="a"), L.UpSampling2D(48), L.GlobalAveragePooling2D(), L.Dense(2, name="b")]
+    original = Original(tmp_path, normal(2, 2, 2, 3), *layers)
+
+    def verify(scale):
+        return original.verify(
+            lambda net, x: net.b(net.a(x).sigmoid().mean((1, 2)) * scale), a=nn.Linear(3, 3), b=nn.Linear(3, 2)
+        )
+
+    assert_right(verify(1))
+    assert faults(verify(1.01)) == [("b", "input")]
+
+
 def test_a_model_that_keeps_state_is_checked_from_the_same_state(tmp_path):
     original = Original(tmp_path, normal(2, 5, 3), L.LSTM(4, stateful=True, name="rnn"), L.Dense(2, "relu", name="fc"))
 

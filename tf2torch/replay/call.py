@@ -95,11 +95,17 @@ class Call:
         return output
 
     @cached_property
+    def epsilon(self) -> float:
+        """The size of one rounding, or of TensorFlow's error in a long sum in or just before this layer."""
+        span = self.uses[0].spans[0]
+        return max(self.subject.epsilon, self.flow.summing_error([*span.ops, *self.flow.ops_before(span.inputs[:2])]))
+
+    @cached_property
     def floor(self) -> float:
         """What rounding does to this layer: itself against float64, on an input that is rounded differently."""
         if self.subject.fixed_floor is not None:
             return self.subject.fixed_floor
-        value, module, epsilon = self.input, self.unit.module, self.subject.epsilon
+        value, module, epsilon = self.input, self.unit.module, self.epsilon
         if isinstance(module, CONVOLUTIONS):
             reach = [(k - 1) * d + _CROP for k, d in zip(module.kernel_size, module.dilation, strict=True)]
             value = value[(*[slice(None)] * (value.ndim - len(reach)), *map(slice, reach))]

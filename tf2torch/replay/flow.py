@@ -14,9 +14,13 @@ from torch import Tensor
 
 from tf2torch.frontends.trace import Trace
 from tf2torch.graph.dataflow import DataOp
+from tf2torch.graph.op_table import Ops
+from tf2torch.replay.measure import relative_error
 
 _CANDIDATES = 24
 _MAX_SPANS = 256
+_SUMS = Ops("Mean Sum MEAN SUM")
+_MAX_SUMMING_ERROR = 1e-3  # beyond this it is no rounding, and the op's axes were misread
 
 
 @dataclass(eq=False)
@@ -45,6 +49,7 @@ class Flow:
         self.device = device
         self._stacks: dict[str, tuple[str, ...]] = {}
         self.value = lru_cache(maxsize=4)(self._read)  # never changed in place
+        self._summing_errors: dict[DataOp, float] = {}
 
     def _read(self, name: str) -> Tensor:
         if name in self._stacks:
@@ -62,6 +67,25 @@ class Flow:
                 if mask.any() and not mask.all():
                     masks.append(mask)
         return masks
+
+    def summing_error(self, ops: Iterable[DataOp]) -> float:
+        """The most that TensorFlow's own sums among these ops are off. Unlike torch, it adds long rows one by one."""
+        sums = [op for op in ops if op.kind in _SUMS]
+        for op in sums:
+            if op not in self._summing_errors:
+                self._summing_errors[op] = self._measure_sum(op)
+        return max((self._summing_errors[op] for op in sums), default=0.0)
+
+    def _measure_sum(self, op: DataOp) -> float:
+        if len(op.inputs) != 1 or not op.constants or not self.shapes.keys() >= {op.inputs[0], *op.outputs[:1]}:
+            return 0.0
+        terms, result = self.value(op.inputs[0]), self.value(op.outputs[0])
+        if not terms.is_floating_point() or not terms.ndim:
+            return 0.0
+        axes = sorted({int(axis) % terms.ndim for axis in op.constants[0]})
+        exact = (terms.mean if op.kind.lower() == "mean" else terms.sum)(axes, dtype=torch.float64)
+        error = relative_error(result.flatten(), exact.flatten())
+        return error if error <= _MAX_SUMMING_ERROR else 0.0
 
     def spans(self, paths: Collection[str]) -> list[Span]:
         """A span ends where its value first depends on all of the weights. A shared layer has several."""

@@ -144,7 +144,7 @@ class LayerChecker:
 
     def _check_input(self, call: Call, use: Use, given: Tensor, finding: Finding) -> bool:
         """Whether the input differs from TensorFlow's only by rounding."""
-        actual, unit, diagnoser, epsilon = call.input, call.unit, self._diagnoser, call.subject.epsilon
+        actual, unit, diagnoser, epsilon = call.input, call.unit, self._diagnoser, call.epsilon
         floor = diagnoser.floor_between(actual, epsilon) if diagnoser else 2 * epsilon
         error = relative_error(actual, given)
         if error <= MARGIN * floor:

@@ -35,7 +35,7 @@ def look_for(units: list[MappedModule], run: PatchedRun, patcher: Patcher) -> di
     for unit in units:
         uses = unit.uses if unit.folded is None else [unit.folded, unit.uses[-1]]
         for use in uses:
-            search.add((unit, "input"), map(flow.value, use.spans[0].inputs))
+            search.add((unit, "input"), map(flow.value, use.spans[0].inputs[:1]))
             search.add((unit, "output"), unit.expected_values(use, flow))
     recorder = Recorder(subject.model, search.see)
     run_patched(subject, run.feed, patcher, recorder)
