@@ -47,6 +47,8 @@ def measure(seeds: range, count: int, folder: Path, verbose: bool) -> bool:
             if trial.outcome not in ("right", "located"):
                 print(f"{trial}\n" if verbose else str(trial).splitlines()[0], flush=True)
         left_out += bench.left_out
+        if verbose:
+            print(f"After seed {seed} and {time.process_time():.0f} s: {dict(twins)}, {dict(mutants)}\n", flush=True)
     share, failed = mutants["located"] / max(mutants.total(), 1), twins["alarm"] + twins["crashed"]
     print(f"\nSeeds {seeds[0]} to {seeds[-1]}, in {time.process_time():.0f} s of CPU: {unrecorded} models not recorded")
     print(f"{mutants.total()} mutants differ: {mutants['passed']} passed, {mutants['crashed']} crashed the verifier")

@@ -30,8 +30,8 @@ class Oracle:
     def errors(self, model, channels_first, any_reading=False):
         """The worst relative error in each case: infinite for NaN or another shape, and None if the model raises."""
         for calls, answers in zip(self.cases, self.answers, strict=True):
-            fresh = copy.deepcopy(model) if len(calls) > 1 else model
             try:
+                fresh = copy.deepcopy(model) if len(calls) > 1 else model
                 results = [_call_torch(fresh, inputs, channels_first) for inputs in calls]
                 pairs = list(zip(itertools.chain(*results), itertools.chain(*answers), strict=True))
             except Exception:
