@@ -79,5 +79,5 @@ def _switched_off(model: nn.Module, missing: Sequence[SourceLayer]) -> Iterator[
 
 def _width(norm: nn.Module) -> int:
     if hasattr(norm, "normalized_shape"):
-        return prod(norm.normalized_shape)  # type: ignore[arg-type, return-value]
+        return prod(norm.normalized_shape)  # type: ignore[arg-type]
     return getattr(norm, "num_features", getattr(norm, "num_channels", 0))
