@@ -78,6 +78,8 @@ def _dtype(values):
 def _call(node, inputs):
     settings = {name: _ACTIVATIONS.get(v, v) if isinstance(v, str) else v for name, v in node.attrs.items()}
     weights = {name: _in_keras_layout(node, tensor) for name, tensor in node.weights.items()}
+    if "recurrent_bias" in weights:
+        weights["bias"] = np.stack([weights["bias"], weights.pop("recurrent_bias")])
     if settings.pop("kernel_layout", None):
         weights["kernel"] = weights["kernel"].T
     if settings.pop("fused_kernel", False):

@@ -41,6 +41,13 @@ def exported(function, variables, shape, folder, frozen=False, dtype="float32", 
     return folder / "model"
 
 
+def converted(model, shape, folder):
+    traced = tf.function(lambda x: model(x), autograph=False).get_concrete_function(tf.TensorSpec(shape))
+    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    (folder / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([frozen], tf.Module()).convert())
+    return folder / "m.tflite"
+
+
 def assert_computes(graph, x, expected):
     results = run(graph, {next(iter(graph.inputs.values())): x})
     for name, wanted in zip(sorted(results), tf.nest.flatten(expected), strict=True):
@@ -215,18 +222,42 @@ def test_layers_that_tflite_spells_out(keras, tmp_path, rng):
         layers.Dense(5, activation="relu"),
     ]
     model = randomise(keras.Sequential([keras.Input((8, 9, 3)), *stack]), rng)
-    traced = tf.function(lambda x: model(x), autograph=False).get_concrete_function(tf.TensorSpec((None, 8, 9, 3)))
-    frozen = convert_variables_to_constants_v2(traced)
-    (tmp_path / "m.tflite").write_bytes(
-        tf.lite.TFLiteConverter.from_concrete_functions([frozen], tf.Module()).convert()
-    )
     x = rng.normal(size=(2, 8, 9, 3)).astype("float32")
-    with tf2torch.read(tmp_path / "m.tflite") as checkpoint:
+    with tf2torch.read(converted(model, (None, 8, 9, 3), tmp_path)) as checkpoint:
         graph = layer_graph(checkpoint)
         assert ops_of(graph) == []
         found = [(node.kind, node.types[0].shape) for node in layers_of(graph)]
         assert found == [(type(layer).__name__, tuple(layer.output.shape)) for layer in stack]
         assert_computes(graph, x, model(x))
+
+
+def test_loops_of_tflite(tmp_path, rng):
+    import keras
+
+    layers = keras.layers
+    stack = [layers.GRU(4, return_sequences=True, go_backwards=True), layers.SimpleRNN(2, return_sequences=True)]
+    stack += [layers.LSTM(3)]
+    model = randomise(keras.Sequential([keras.Input((5, 3)), *stack]), rng)
+    x = rng.normal(size=(2, 5, 3)).astype("float32")
+    with tf2torch.read(converted(model, x.shape, tmp_path)) as checkpoint:
+        graph = layer_graph(checkpoint)
+        assert ([node.kind for node in layers_of(graph)], ops_of(graph)) == (["GRU", "SimpleRNN", "LSTM"], [])
+        assert_computes(graph, x, model(x))
+
+
+def test_a_masked_stack_of_cells_that_runs_backwards(tmp_path, rng):
+    cells = [tf_keras.layers.SimpleRNNCell(3), tf_keras.layers.SimpleRNNCell(2)]
+    layer = tf_keras.layers.RNN(cells, return_sequences=True, go_backwards=True, time_major=True)
+
+    def call(x):
+        return layer(x, mask=x[..., 0] > -0.3)
+
+    x = tf.constant(rng.normal(size=(6, 3, 5)).astype("float32"))
+    call(x)
+    randomise(layer, rng)
+    with lifted(exported(call, [], (None, None, 5), tmp_path, frozen=True)) as graph:
+        assert [node.kind for node in layers_of(graph)] == ["SimpleRNN", "SimpleRNN"]
+        assert_computes(graph, x.numpy(), call(x))
 
 
 def tf1_checkpoint(build, folder, x, frames=True):

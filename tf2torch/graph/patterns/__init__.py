@@ -12,6 +12,8 @@ Settings and weights have Keras 3's names and shapes, with these additions:
 - A recurrent layer with `fused_kernel=True` is one of TF1's cells, whose kernels take the input and the state side by
   side. An LSTM's gates are then in the order i, c, f, o, and it has a `forget_bias`. A GRU then has `gates_kernel` and
   `gates_bias`, in the order r, z, and `candidate_kernel` and `candidate_bias`.
+- A recurrent layer from one of TFLite's loops has kernels with the layout `OI`. A GRU's two rows of biases are then
+  `bias` and `recurrent_bias`.
 - A recurrent layer's mask and initial state are always among the keywords of its call. TF1's `sequence_length`
   becomes a mask, which is `Less(Range(0, steps, 1), Reshape(lengths, [-1, 1]))`.
 """

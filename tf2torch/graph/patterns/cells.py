@@ -17,6 +17,7 @@ from tf2torch.graph.patterns.values import slice_index
 
 _MAX_DEPTH = 16
 _ONES = "(OnesLike(_) | Fill(_, 1))"  # a dropout mask, outside training
+_STATE_BIAS = ("bias of the state",)  # in the place of operands
 
 
 class Cell(NamedTuple):
@@ -30,6 +31,10 @@ class Term(NamedTuple):
     columns: range
     operands: tuple[str, ...] = ()  # what multiplies the weight, side by side. A bias has none
     row: int | None = None  # of a bias that has two
+    beside: tuple[str, ...] = ()  # the operands of the TFLite layer that adds this bias
+
+    def is_of_state(self, h: str) -> bool:
+        return self.row == 1 or (h,) in (self.operands, self.beside)
 
 
 class Gate(NamedTuple):
@@ -84,8 +89,8 @@ def _candidates(ops: Matcher, total: str, h: str) -> Iterator[tuple[Gate, Gate, 
     """A GRU's reset gate, its candidate's sum without that gate, and whether the gate comes after the product."""
     for found in ops.match("given + r * held", total):
         given, held = _sum(ops, found["given"]), _sum(ops, found["held"])
-        is_parted = all(t.operands != (h,) and t.row != 1 for t in given.terms)
-        if given.terms and held.terms and is_parted and all(t.operands == (h,) or t.row == 1 for t in held.terms):
+        is_parted = not any(t.is_of_state(h) for t in given.terms) and all(t.is_of_state(h) for t in held.terms)
+        if given.terms and held.terms and is_parted:
             yield _gate(ops, found["r"]), Gate("", given.terms + held.terms, abs(given.offset) + abs(held.offset)), True
     new = _sum(ops, total)
     operands = [operand for term in new.terms for operand in term.operands]
@@ -112,6 +117,15 @@ def _layer(kind: str, gate: Gate, weights: dict[str, Tensor], **settings: object
 
 def _weights(gates: list[Gate], kernels: dict[tuple[str, ...], str], two_biases: bool = False) -> dict[str, Tensor]:
     """The weights by name, if each gate in turn takes its share of each. `kernels` names them by their operands."""
+    state = next((operands for operands, name in kernels.items() if name == "recurrent_kernel"), None)
+    if two_biases and any(term.beside == state for term in gates[0].terms):  # TFLite stores the two apart
+        gates = [
+            gate._replace(terms=[t._replace(operands=_STATE_BIAS) if t.beside == state else t for t in gate.terms])
+            for gate in gates
+        ]
+        weights = _weights(_without_beside(gates), {**kernels, _STATE_BIAS: "recurrent_bias"})
+        return weights if "bias" in weights else {}
+    gates = _without_beside(gates)
     weights = {kernels.get(term.operands, "bias"): term.weight for term in gates[0].terms}
     if not weights.keys() >= set(kernels.values()):
         return {}
@@ -123,7 +137,12 @@ def _weights(gates: list[Gate], kernels: dict[tuple[str, ...], str], two_biases:
             wanted |= {Term(weights["bias"], share, (), row) for row in ((0, 1) if two_biases else (None,))}
         if len(gate.terms) != len(wanted) or set(gate.terms) != wanted:
             return {}
-    return weights if all(weight.shape[-1] == units * len(gates) for weight in weights.values()) else {}
+    widths = {weight.shape[0 if weight.layout == "OI" else -1] for weight in weights.values()}
+    return weights if widths == {units * len(gates)} else {}
+
+
+def _without_beside(gates: list[Gate]) -> list[Gate]:
+    return [gate._replace(terms=[term._replace(beside=()) for term in gate.terms]) for gate in gates]
 
 
 def _gate(ops: Matcher, tensor: str) -> Gate:
@@ -146,6 +165,8 @@ def _sum(ops: Matcher, tensor: str, rank: int = 2, depth: int = _MAX_DEPTH) -> G
     if weight := ops.weight(tensor):
         is_as_stored = weight.shape == ops.fixed_shape(tensor) and not weight.layout and weight.shape
         return Gate("linear", [Term(weight, range(weight.shape[-1]))]) if is_as_stored else nothing
+    if isinstance(node, Layer):
+        return _product(ops, node) if node.kind == "Dense" and node.attrs["activation"] == "linear" else nothing
     if cut := _cut(ops, tensor, ops.rank(node.inputs[kind == "Split"]) or rank) if node.inputs else None:
         return _part(_sum(ops, cut[0], rank, depth - 1), cut[1])
     if (row := _row(ops, tensor)) and (bias := ops.weight(row[0])) and bias.shape[:-1] == (2,):
@@ -165,6 +186,15 @@ def _sum(ops: Matcher, tensor: str, rank: int = 2, depth: int = _MAX_DEPTH) -> G
             operands = (joined["a"], joined["b"]) if joined else (node.inputs[0],)
             return Gate("linear", [kernel.terms[0]._replace(operands=tuple(_undropped(ops, o) for o in operands))])
     return nothing
+
+
+def _product(ops: Matcher, dense: Layer) -> Gate:
+    """One of TFLite's layers."""
+    columns, operands = range(dense.attrs["units"]), (_undropped(ops, dense.inputs[0]),)
+    terms = [Term(dense.weights["kernel"], columns, operands)]
+    if "bias" in dense.weights:
+        terms.append(Term(dense.weights["bias"], columns, beside=operands))
+    return Gate("linear", terms)
 
 
 def _undropped(ops: Matcher, tensor: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 
@@ -12,13 +13,19 @@ from tf2torch.graph.patterns.cells import Cell, find_cell, index_taken
 from tf2torch.graph.patterns.loops import Loop
 from tf2torch.graph.patterns.matching import Match, Matcher
 from tf2torch.graph.patterns.rewriting import Rewriter
-from tf2torch.graph.patterns.values import TRIALS, stored
+from tf2torch.graph.patterns.values import FROM_VARIABLE, TRIALS, stored
 
 _READ = (
     "TensorListGetItem(TensorListFromTensor(steps, _), time, _)"
     " | TensorArrayRead(array, time, TensorArrayScatter(array, order, steps, _))"
+    " | (gather := Gather(steps, time, 0))"
 )
 _WRITE = "TensorListSetItem(list, (last := 0) | time, value) | TensorArrayWrite(array, (last := 0) | time, value, list)"
+# TFLite has no lists, and writes a row of a tensor by joining it with the rows before and after.
+_WRITE_ROW = (
+    "Concat(Slice(list, origin, Concat(Reshape(time, _), rest, 0)), (row := Reshape(value, _) | ExpandDims(value, 0)),"
+    " Slice(list, Concat(Reshape(time + 1, _), corner, 0), all), 0)"
+)
 _MASKED = "Select(Tile(mask, _) | mask, new, old)"
 _FINISHED = "Select(GreaterEqual(time, lengths), old, new)"  # TF1's `sequence_length`
 
@@ -54,7 +61,7 @@ class _Recurrence:
         self.lengths = ""  # of the sequences, where those take the place of a mask
         self.writes = {}
         for tensor, variable in self.variables.items():
-            if write := self.ops.first(_WRITE, variable.next, {"list": tensor}):
+            if write := self.ops.first(_WRITE, variable.next, {"list": tensor}) or self._row_write(tensor):
                 self.writes[tensor] = write
             elif (found := self._masked(variable.next)) and (found["old"] == tensor or self._holds_output(tensor)):
                 self.lengths = found.get("lengths", self.lengths)
@@ -69,6 +76,18 @@ class _Recurrence:
         variable = self.variables[tensor]
         return self.ops.scalar(variable.initial) == 0 and bool(self.ops.first("i + 1", variable.next, {"i": tensor}))
 
+    def _row_write(self, tensor: str) -> Match | None:
+        ops, variable = self.ops, self.variables[tensor]
+        if found := ops.first(_WRITE_ROW, variable.next, {"list": tensor}):
+            bounds = [ops.integers(found[name]) for name in ("origin", "rest", "corner", "all")]
+            fits = bounds == [[0, 0, 0], [-1, -1], [0, 0], [-1, -1, -1]]
+        else:  # a list with one place
+            found = ops.first("(row := Reshape(value, _) | ExpandDims(value, 0))", variable.next)
+            fits = ops.fixed_shape(variable.initial)[:1] == (1,)
+            found = {**found, "last": ""} if found else None
+        is_row = found and ops.fixed_shape(found["row"]) == (1, *ops.fixed_shape(found["value"]))
+        return found if fits and is_row and ops.rank(variable.initial) == 3 else None
+
     def _masked(self, tensor: str) -> Match:
         """The `new` value, the `old` one that stands where the `mask` is off, and any `lengths` that are the mask."""
         found = self.ops.first(_FINISHED, tensor)
@@ -82,6 +101,8 @@ class _Recurrence:
         """The time-major tensor of which it is the present step, or else nothing."""
         found = self.ops.first(_READ, element)
         if not found or found["time"] not in self.counters:
+            return ""
+        if "gather" in found and (self.ops.rank(found["steps"]) != 3 or node_name(found["steps"]) in self.loop.body):
             return ""
         return found["steps"] if "order" not in found or self._is_every_step(found["order"], found["steps"]) else ""
 
@@ -148,8 +169,14 @@ class _Recurrence:
         _require(sequence := self._read(next(iter(self.masks.values()))))
         source, is_time_major, is_reversed = self._source(sequence)
         found = self.ops.first("ExpandDims(mask, -1 | 2)", source) or {}
-        _require(found and not is_time_major and is_reversed == self.go_backwards)
-        return found["mask"]
+        if not found and (found := self.ops.first("Reshape(mask, _)", source) or {}):
+            _require(self.ops.rank(found["mask"]) == 2)
+            _require(self.ops.reshapes(source, found["mask"], lambda shape: [*shape, 1]))
+        _require(found and is_reversed == self.go_backwards)
+        if not is_time_major:
+            return found["mask"]
+        nodes += self._swapped(found["mask"], "mask", self.ops.type_of(found["mask"]), rank=2)
+        return nodes[-1].outputs[0]
 
     def _mask_of_lengths(self, nodes: list[Node]) -> str:
         dtype, (batch, time) = DTYPES[self.ops.graph.type_of(self.lengths).dtype], self._batch_and_time()
@@ -202,6 +229,11 @@ class _Recurrence:
         for tensor, write in self.writes.items():
             final, keeps_last = self.variables[tensor].final, "last" in write
             _require(not self.lengths if keeps_last else write["time"] in self.counters)
+            if "row" in write:
+                places = self.ops.fixed_shape(self.variables[tensor].initial)[:1]
+                _require(not self.lengths and (keeps_last or places == (self.ops.sizes(self.sequence) or ())[:1]))
+                yield from self._uses(final, keeps_last) if final and self.rewriter.is_used(final) else []
+                continue
             for reader in self.rewriter.readers(final) if final else []:
                 fetched = f"{reader.name}:0"
                 if reader.kind == "TensorArraySizeV3":
@@ -214,19 +246,32 @@ class _Recurrence:
                     yield fetched, "last"
                     continue
                 _require(self._is_stacked(fetched, self.variables[tensor].initial, keeps_last))
-                users = self.rewriter.readers(fetched)
-                roles = [self._role(user) for user in users]
-                _require(not keeps_last or (set(roles) == {"last"} and not self.rewriter.is_output(fetched)))
-                if "" in roles or self.rewriter.is_output(fetched):
-                    yield fetched, "time_major"
-                else:
+                uses = dict(self._uses(fetched, keeps_last))
+                if fetched not in uses:
                     self.absorbed.append(reader.name)
-                    yield from ((f"{user.name}:0", role) for user, role in zip(users, roles, strict=True))
+                yield from uses.items()
+
+    def _uses(self, stacked: str, keeps_last: bool) -> Iterator[tuple[str, str]]:
+        """What the model takes from the stacked outputs."""
+        users = self.rewriter.readers(stacked)
+        roles = [self._role(user) for user in users]
+        _require(not keeps_last or (set(roles) == {"last"} and not self.rewriter.is_output(stacked)))
+        if "" in roles or self.rewriter.is_output(stacked):
+            yield stacked, "time_major"
+        else:
+            yield from ((f"{user.name}:0", role) for user, role in zip(users, roles, strict=True))
 
     def _role(self, user: Node) -> str:
         if self._swaps_time(user):
             return "sequence"
-        return "last" if index_taken(self.ops, f"{user.name}:0") == (-1,) and not self.lengths else ""
+        first, *rest = index_taken(self.ops, f"{user.name}:0") or [None]
+        sizes = (self.ops.sizes(user.inputs[0]) or ())[1:]
+        # TFLite spells out the axes that are taken whole.
+        is_whole = all(
+            isinstance(part, slice) and part.start in (None, 0) and part.stop in (None, size) and part.step == 1
+            for part, size in zip_longest(rest, sizes[: len(rest)])
+        )
+        return "last" if first == -1 and is_whole and not self.lengths else ""
 
     def _is_stacked(self, fetched: str, empty: str, keeps_last: bool) -> bool:
         """Whether it is the whole list, and the list has just one place for each output."""
@@ -243,7 +288,7 @@ class _Recurrence:
         """The new nodes, and the tensors that they replace."""
         nodes: list[Node] = []
         fetches, mask = dict(self._fetches()), self._mask(nodes)
-        _require(len(self.writes) <= 1 and (len(self.cells) == 1 or not (mask and self.go_backwards)))
+        _require(len(self.writes) <= 1)
         zeroes = any(self._zeroes_masked_output(write["value"]) for write in self.writes.values() if fetches)
         batch, time = self._batch_and_time()
         x = self.x
@@ -253,6 +298,13 @@ class _Recurrence:
             x = nodes[-1].outputs[0]
         for cell in self.cells:
             layer, is_top = cell.layer, cell is self.cells[-1]
+            if mask and self.go_backwards and len(self.cells) > 1 and cell is self.cells[1]:
+                # The first layer gave its outputs in reverse.
+                axis = self._constant("mask/time_axis", [1], DTYPES["int32"])
+                attrs = {"T": DTYPES["bool"], "Tidx": DTYPES["int32"]}
+                name, types = f"{self.loop.name}/mask/reversed", [TensorType("bool", (batch, time))]
+                nodes += [axis, Node(name, "ReverseV2", [mask, *axis.outputs], attrs, types=types)]
+                mask = nodes[-1].outputs[0]
             finals = [self.variables[state].final for state in cell.states]
             return_sequences = not is_top or bool(set(fetches.values()) - {"last"})
             needs_last = is_top and return_sequences and "last" in fetches.values()
@@ -286,10 +338,10 @@ class _Recurrence:
         value = stored(f"{self.loop.name}/{name}", np.array(values), dtype)
         return Node(value.path, "Const", [], {"dtype": dtype}, types=[TensorType(dtype.name, value.shape)], value=value)
 
-    def _swapped(self, tensor: str, name: str, given: TensorType) -> list[Node]:
+    def _swapped(self, tensor: str, name: str, given: TensorType, rank: int = 3) -> list[Node]:
         """New ops that swap the time and batch axes."""
-        order = self._constant(f"{name}/order", [1, 0, 2], DTYPES["int32"])
-        shape = (given.shape[1], given.shape[0], given.shape[2]) if given.shape else None
+        order = self._constant(f"{name}/order", [1, 0, 2][:rank], DTYPES["int32"])
+        shape = (given.shape[1], given.shape[0], *given.shape[2:]) if given.shape else None
         attrs, types = {"T": DTYPES[given.dtype], "Tperm": DTYPES["int32"]}, [given._replace(shape=shape)]
         return [order, Node(f"{self.loop.name}/{name}", "Transpose", [tensor, *order.outputs], attrs, types=types)]
 
@@ -309,6 +361,6 @@ def _is_zero(ops: Matcher, tensor: str) -> bool:
     while ops.kind(tensor) in ("Tile", "ExpandDims", "Sum"):
         tensor = ops.node(tensor).inputs[0]
     node = ops.node(tensor)
-    if node.kind == "Const" and node.value and not node.weight:
+    if node.kind == "Const" and node.value and not node.attrs.get(FROM_VARIABLE):  # frozen zeros look like weights
         return not node.value.read().any()
     return ops.first("ZerosLike(_) | Fill(_, 0)", tensor) is not None
