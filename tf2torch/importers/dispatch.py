@@ -11,7 +11,7 @@ from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError, Tf2TorchError, UnknownOutputError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
-from tf2torch.graph import Dims, Graph
+from tf2torch.graph import Dims, Graph, PartialShape
 
 _DEFAULTS = RecordingOptions()
 
@@ -21,8 +21,13 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
     if _is_tflite(checkpoint, options):
         from tf2torch.importers import tflite
 
-        _refuse_unused("a TFLite model", {"--output-tensor": options.outputs, "--input-shape": options.input_shape})
-        return tflite.op_graph(checkpoint, options.signature)
+        _refuse_unused("a TFLite model", _tensor_flags(options))
+        graph = tflite.op_graph(checkpoint, options.signature)
+        for name, shape in _given_shapes(graph, options).items():
+            placeholder = graph.producer(graph.inputs[name])
+            placeholder.attrs = {**placeholder.attrs, "shape": Dims(shape)}
+            placeholder.types = [placeholder.types[0]._replace(shape=shape)]
+        return graph
 
     from tf2torch.importers.tensorflow.graph_def import infer_types
     from tf2torch.importers.tensorflow.input_shapes import fit_shapes, read_shapes
@@ -89,7 +94,7 @@ def candidate_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULT
     """
     if checkpoint.source_kind is not SourceKind.SAVED_MODEL and (graph := _from_config(checkpoint, options)):
         return graph
-    is_chosen = options.tf_model is not None or options.outputs or options.signature or options.input_shape
+    is_chosen = options.tf_model is not None or _chooses_ops(options) or options.input_shape
     if is_chosen or _is_tflite(checkpoint, options):
         return op_graph(checkpoint, options)
 
@@ -110,25 +115,34 @@ def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | N
 
         checkpoint = copy(checkpoint)
         checkpoint.architecture = read_architecture(Path(os.path.expanduser(options.tf_model)))
-    elif options.tf_model is not None:
+    elif options.tf_model is not None or (checkpoint.source_kind is SourceKind.SAVED_MODEL and _chooses_ops(options)):
         return None
-    elif checkpoint.source_kind is SourceKind.SAVED_MODEL and (options.outputs or options.signature):
-        return None  # these choose among its ops
 
     from tf2torch.importers import keras
 
     if (graph := keras.layer_graph(checkpoint)) is None:
         return None
-    _refuse_unused("a Keras file", {"--output-tensor": options.outputs, "--signature": options.signature})
+    _refuse_unused("a Keras file", {**_tensor_flags(options), "--signature": options.signature})
+    return keras.layer_graph(checkpoint, _given_shapes(graph, options)) if options.input_shape else graph
+
+
+def _given_shapes(graph: Graph, options: RecordingOptions) -> dict[str, PartialShape | None]:
     if not options.input_shape:
-        return graph
+        return {}
 
     from tf2torch.importers.tensorflow.input_shapes import fit_shapes, read_shapes
     from tf2torch.importers.tensorflow.program import Input
 
-    declared = [Input(name, *graph.type_of(tensor)) for name, tensor in graph.inputs.items()]
-    fitted = fit_shapes(read_shapes(options.input_shape), declared)
-    return keras.layer_graph(checkpoint, {described.name: described.shape for described in fitted})
+    declared = [Input(name, graph.type_of(t).dtype, graph.type_of(t).shape) for name, t in graph.inputs.items()]
+    return {described.name: described.shape for described in fit_shapes(read_shapes(options.input_shape), declared)}
+
+
+def _tensor_flags(options: RecordingOptions) -> dict[str, object]:
+    return {"--input-tensor": options.input_tensors, "--output-tensor": options.outputs}
+
+
+def _chooses_ops(options: RecordingOptions) -> bool:
+    return bool(options.input_tensors or options.outputs or options.signature)
 
 
 def _refuse_unused(source: str, values_by_flag: dict[str, object]) -> None:

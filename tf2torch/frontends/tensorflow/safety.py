@@ -9,6 +9,8 @@ from tf2torch.importers.tensorflow.program import Program
 
 def check_ops(program: Program, allow_code: bool) -> None:
     ops = {node.kind for node in program.every_node() if node.kind not in program.functions}
+    if program.runner:  # its own ops only compute
+        ops = program.runner.tensorflow_ops
     if unknown := sorted(op for op in ops if op_definition(op) is None):
         raise Tf2TorchError(
             f"The model uses the custom op {some(unknown)}, which this TensorFlow lacks. Pass --tf-model SPEC with "

@@ -13,7 +13,7 @@ from tf2torch.importers.tensorflow.by_value import Live
 from tf2torch.importers.tensorflow.runtime import keras_package, tensorflow
 
 _NAMES = ("kernel", "recurrent_kernel", "bias")
-_LSTM_GATES, _GRU_GATES = 4, 3
+_GATES = {"LSTM": 4, "GRU": 3}
 
 
 @contextmanager
@@ -36,15 +36,22 @@ def link_converted(checkpoint: Checkpoint, wanted: dict[str, Live], links: dict[
         return {}
     converted = {}
     for stored in _stored_layers(checkpoint):
-        kernel, recurrent, bias = (tensor.read() for tensor in stored)
-        gates, halves = recurrent.shape[1] // recurrent.shape[0], bias.reshape(2, -1)
-        plain = [*(_plain(one, gates) for one in (kernel, recurrent)), halves if gates == _GRU_GATES else sum(halves)]
-        for tensor, values in zip(stored, map(np.asarray, plain), strict=True):
+        kind = "GRU" if stored[1].shape[1] == _GATES["GRU"] * stored[1].shape[0] else "LSTM"
+        for role, tensor in zip(_NAMES, stored, strict=True):
+            values = plain_weight(role, tensor.read(), kind)
             for name, variable in unlinked.items():
                 if name not in links and variable.shape == values.shape and np.array_equal(variable.numpy(), values):
                     links[name], converted[name] = tensor, values
                     break
     return converted
+
+
+def plain_weight(name: str, values: Array, kind: str) -> Array:
+    """A CuDNN layer's weight as the plain LSTM or GRU holds it."""
+    if name != "bias":
+        return np.asarray(_plain(values, _GATES[kind]))
+    halves = values.reshape(2, -1)
+    return halves if kind == "GRU" else np.asarray(halves[0] + halves[1])
 
 
 def _stored_layers(checkpoint: Checkpoint) -> Iterator[list[Tensor]]:
@@ -70,7 +77,7 @@ def _process_batch(layer: Any, inputs: Any, initial_state: Any) -> tuple[Any, li
     def step(data: Any, state: Any) -> tuple[Any, list[Any]]:
         from_input = tf.split(data @ kernel + input_bias, gates, axis=1)
         from_state = tf.split(state[0] @ recurrent + recurrent_bias, gates, axis=1)
-        if gates == _LSTM_GATES:
+        if gates == _GATES["LSTM"]:
             i, f, g, o = map(tf.add, from_input, from_state)
             memory = tf.sigmoid(f) * state[1] + tf.sigmoid(i) * tf.tanh(g)
             hidden = tf.sigmoid(o) * tf.tanh(memory)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import Tf2TorchError, UnknownOutputError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import Graph, node_name
 from tf2torch.graph.op_table import WEIGHT_INPUTS
 from tf2torch.importers.tensorflow.graph_def import infer_types, read_meta_graph
 from tf2torch.importers.tensorflow.graph_files import fed_outputs, open_graph_file
-from tf2torch.importers.tensorflow.predictions import GRADIENT_SCOPE, SIDE_EFFECT
+from tf2torch.importers.tensorflow.predictions import GRADIENT_SCOPE, NAME_THE_OUTPUT, SIDE_EFFECT
 from tf2torch.importers.tensorflow.runtime import quiet_logger
 from tf2torch.importers.tensorflow.sources import meta_graph_of
 
@@ -28,10 +29,10 @@ def forward_pass(checkpoint: Checkpoint, path: Path) -> Graph:
         with suppress(Tf2TorchError):  # names alone still help
             infer_types(graph)
         try:
-            model = open_graph_file(checkpoint, path, [], None)
+            model = open_graph_file(checkpoint, path, RecordingOptions())
             graph.outputs = model.build(model.inputs or []).outputs
-        except UnknownOutputError:
-            graph.notes.append("Cannot tell which tensor is the graph's output. Choose one for --output-tensor.")
+        except UnknownOutputError as error:
+            graph.notes.append(f"{str(error).partition(NAME_THE_OUTPUT)[0]}Choose one for --output-tensor.")
         except Tf2TorchError as error:
             graph.notes.append(str(error))
     return graph

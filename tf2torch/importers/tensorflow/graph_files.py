@@ -10,13 +10,16 @@ import numpy as np
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import natural_key, some
 from tf2torch.graph import Dims, Graph, Node, node_name, tensor_name
 from tf2torch.graph.control_flow import constant_truth, take_branches
 from tf2torch.graph.op_table import KEEPS_VALUES, PLACEHOLDER, VARIABLE, Ops
 from tf2torch.importers.tensorflow.graph_def import read_meta_graph
+from tf2torch.importers.tensorflow.input_tensors import before_first_weights, describe_tensors, require_used
 from tf2torch.importers.tensorflow.predictions import find_predictions
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
+from tf2torch.importers.tensorflow.training_flags import inference_value
 from tf2torch.readers.protos import dtype_of, partial_shape
 from tf2torch.readers.storage import computed
 
@@ -27,15 +30,13 @@ _PARTITION = re.compile(r"(.*)/part_(\d+)")
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this graph version, the empty shape meant an unknown one
 
 
-def open_graph_file(checkpoint: Checkpoint, path: Path, outputs: list[str], signature: str | None) -> Model:
-    return open_meta_graph(checkpoint, *read_meta_graph(path), outputs, signature)
+def open_graph_file(checkpoint: Checkpoint, path: Path, options: RecordingOptions) -> Model:
+    return open_meta_graph(checkpoint, *read_meta_graph(path), options)
 
 
-def open_meta_graph(
-    checkpoint: Checkpoint, meta_graph: Any, program: Program, outputs: list[str], signature: str | None
-) -> Model:
+def open_meta_graph(checkpoint: Checkpoint, meta_graph: Any, program: Program, options: RecordingOptions) -> Model:
     declared: dict[str, Input] = {}
-    if chosen := choose_signature(meta_graph.signature_def, signature):
+    if chosen := choose_signature(meta_graph.signature_def, options.signature):
         definition = meta_graph.signature_def[chosen]
         if not all(info.name for side in (definition.inputs, definition.outputs) for info in side.values()):
             raise Tf2TorchError(f"The signature {chosen} uses sparse tensors. Pass --signature with a dense one.")
@@ -45,11 +46,12 @@ def open_meta_graph(
         program.outputs = {
             n: tensor_name(definition.outputs[n].name) for n in sorted(definition.outputs, key=natural_key)
         }
-    if outputs:
-        program.choose_outputs(outputs)
+    if options.output_tensors:
+        program.choose_outputs(options.output_tensors)
     program.flatten()
-    inputs = _replace_inputs(program, declared)
     ends = {name for name, consumers in program.consumers().items() if not consumers}
+    chosen_inputs = describe_tensors(program, options.fed_tensors)
+    inputs = _replace_inputs(program, declared, chosen_inputs)
     take_branches(program, partial(constant_truth, program))
     program.link_constants(checkpoint)
     if not program.outputs:
@@ -59,6 +61,7 @@ def open_meta_graph(
         raise Tf2TorchError(f"{some(dead)} is not computed outside training. Pass another --output-tensor.")
     needed = {node.name for node in program.upstream(program.outputs.values())}
     program.inputs = {name: tensor for name, tensor in program.inputs.items() if node_name(tensor) in needed}
+    require_used(program, chosen_inputs)
     if not program.inputs:
         raise Tf2TorchError(f"{some(program.outputs)} depends on no input. Pass --output-tensor with one that does.")
     _link_variables(program, checkpoint, needed)
@@ -67,21 +70,18 @@ def open_meta_graph(
     for fed in inputs:
         placeholder = program.producer(program.inputs[fed.name])
         placeholder.attrs = {**placeholder.attrs, "shape": Dims(fed.shape)}
-    return Model(inputs, lambda _: program)
+    return Model(inputs, lambda _: program, before_first_weights(program))
 
 
-def _replace_inputs(program: Program, declared: dict[str, Input]) -> list[Input]:
+def _replace_inputs(program: Program, declared: dict[str, Input], chosen: dict[str, Input]) -> list[Input]:
     """Give every input a placeholder of ours, and every flag its value for inference."""
-    found = dict(declared)
+    found = declared | chosen
     for node in program.nodes.values():
         found |= {tensor: fed for tensor, fed in fed_outputs(program, node).items() if tensor not in found}
     inputs, aliases = [], {}
     for tensor, described in found.items():
-        value = _inference_value(described)
-        # A default beats a guess from a name. A boolean is a training flag, whose default may be True.
-        has_default = program.producer(tensor).kind == "PlaceholderWithDefault"
-        is_plain_input = value is None and tensor in declared
-        if has_default and not is_plain_input and value is not np.False_:
+        value = None if tensor in chosen else inference_value(program, tensor, described)
+        if value is None and tensor not in chosen and _default_serves(program, tensor, described, tensor in declared):
             continue
         if value is None:
             aliases[tensor] = program.feed(described)
@@ -91,6 +91,15 @@ def _replace_inputs(program: Program, declared: dict[str, Input]) -> list[Input]
             program.node_notes[node_name(aliases[tensor])] = f"{described.name} was set to {value}, as for inference."
     program.redirect(aliases)
     return inputs
+
+
+def _default_serves(program: Program, tensor: str, described: Input, is_declared: bool) -> bool:
+    """A signature's array is an input even if it has a default. A scalar with a default is a setting."""
+    node = program.producer(tensor)
+    if node.kind != "PlaceholderWithDefault":
+        return False
+    default = program.constant(node.inputs[0])
+    return not is_declared or (default is not None and not default.shape and described.dtype != "string")
 
 
 def fed_outputs(graph: Graph, node: Node) -> dict[str, Input]:
@@ -128,16 +137,6 @@ def _as_image(program: Program, described: Input) -> Input:
             elif node.kind in _KEEPS_CHANNELS and node.name not in pending:
                 pending.append(node.name)
     return described
-
-
-def _inference_value(described: Input) -> Any:
-    if described.shape:
-        return None
-    if described.dtype == "bool":
-        return np.bool_(False)
-    if described.dtype in ("float16", "float32", "float64") and re.search("keep|drop", described.name.lower()):
-        return np.dtype(described.dtype).type("keep" in described.name.lower())
-    return None
 
 
 def _link_variables(program: Program, checkpoint: Checkpoint, needed: set[str]) -> None:

@@ -157,7 +157,7 @@ def _cause(error: Exception, config: Config, version: str) -> str:
         )
     if version[:2] in ("0.", "1."):
         return (
-            f"Keras {version} wrote it, whose layers and settings have since been renamed.\n"
+            f"Keras {version} wrote it, and only that version's stock layers can be rebuilt.\n"
             "Pass --tf-model SPEC with code that builds the model in today's Keras, or load it in Keras 2.2 and "
             "save it again."
         )

@@ -19,6 +19,10 @@ from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 from tf2torch.readers.storage import computed
 
 STATE_NOTE = "The states of its stateful recurrent layers started as zeros."
+THEANO_PADDING_NOTE = (
+    "The model was run by TensorFlow, which may pad a strided `same` convolution on one side only. Theano "
+    "padded both, as torch's `padding=kernel_size // 2` does, so compare with outputs that Theano gave."
+)
 _MAX_ROOT_DEPTH = 3
 
 
@@ -62,7 +66,8 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
     for name, live in wanted.items():
         node = program.nodes[name]
         if name not in links:  # counters and random seeds
-            node.value = computed(name, tuple(live.variable.shape), node.attrs["dtype"], live.variable.numpy)
+            values = np.asarray(live.variable.numpy())
+            node.value = computed(name, values.shape, node.attrs["dtype"], values.copy)
             continue
         tensor = checkpoint.tensors.get(links[name].path, links[name])
         link(node, tensor)
@@ -169,7 +174,4 @@ def _convolve_as_theano(program: Program, node: str, tensor: Tensor, layer: Any)
         return
     program.nodes[node].value = computed(tensor.path, tensor.shape, tensor.dtype, lambda: np.flip(tensor.read(), axes))
     if getattr(layer, "padding", "") == "same" and max(getattr(layer, "strides", (1,))) > 1:
-        program.notes.append(
-            "The model was run by TensorFlow, which may pad a strided `same` convolution on one side only. Theano "
-            "padded both, as torch's `padding=kernel_size // 2` does, so compare with outputs that Theano gave."
-        )
+        program.notes.append(THEANO_PADDING_NOTE)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
@@ -121,20 +121,31 @@ def _trace(
         routes[:] = [route for route, _ in results]
         return [tf.convert_to_tensor(result) for _, result in results]
 
+    with on_the_cpu(model._flatten_layers() if is_keras(model) else ()):
+        program, variables = trace_function(forward, inputs)
+    program.trusted = trusted
+    names = [output_name(route) for route in routes]
+    own = getattr(model, "output_names", None) or []
+    if len(set(own)) == len(names) and not any(isinstance(key, str) for route in routes for key in route):
+        names = list(own)
+    program.outputs = dict(zip(names, program.outputs.values(), strict=True))
+    link_variables(program, checkpoint, model, variables)
+    return program
+
+
+def trace_function(forward: Callable[..., list[Any]], inputs: list[Input]) -> tuple[Program, dict[str, Any]]:
+    """The program, whose outputs are numbered, and TensorFlow's variables by the nodes that still need their values."""
+    tf = tensorflow()
     try:
-        with redirect_stdout(sys.stderr), on_the_cpu(model._flatten_layers() if is_keras(model) else ()):
+        with redirect_stdout(sys.stderr):
             specs = [tf.TensorSpec(described.shape, described.dtype) for described in inputs]
             graph = tf.function(forward).get_concrete_function(*specs).graph
     except Exception as error:
         raise RunFailure(f"Calling the model failed: {short_message(error)}") from error
 
     program = from_graph_def(in_memory(graph.as_graph_def().SerializeToString()))
-    program.trusted, program.traced = trusted, graph
-    names = [output_name(route) for route in routes]
-    own = getattr(model, "output_names", None) or []
-    if len(set(own)) == len(names) and not any(isinstance(key, str) for route in routes for key in route):
-        names = list(own)
-    program.outputs = {name: tensor.name for name, tensor in zip(names, graph.outputs, strict=True)}
+    program.traced = graph
+    program.outputs = {str(at): tensor.name for at, tensor in enumerate(graph.outputs)}
     aliases = {tensor.name: program.feed(fed) for tensor, fed in zip(graph.inputs, inputs, strict=False)}
     by_handle, variables = {id(variable.handle): variable for variable in graph.variables}, {}
     for outer, inner in graph.captures:
@@ -149,5 +160,4 @@ def _trace(
     program.redirect(aliases)
     program.flatten()
     program.prune()
-    link_variables(program, checkpoint, model, {n: v for n, v in variables.items() if n in program.nodes})
-    return program
+    return program, {name: variable for name, variable in variables.items() if name in program.nodes}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +53,7 @@ class Runner(Protocol):
     """Runs a program in place of a TensorFlow session."""
 
     is_stateful: bool
+    tensorflow_ops: set[str]  # those that it would hand to TensorFlow, needed or not
     # What quantisation did to each output in the last run, as a relative L2 error by tensor. A float model has none.
     # The values before the outputs are those of the model without quantisation, so they need no floor.
     output_floors: dict[str, float]
@@ -99,12 +100,16 @@ class Program(Graph):
         return self.add(Node("table", "HashTableV2", attrs=attrs)).name + ":0"
 
     def choose_outputs(self, names: list[str]) -> None:
+        self.outputs = self.find_tensors(names)
+
+    def find_tensors(self, names: list[str]) -> dict[str, str]:
+        """The tensors that the user named, by their shortest names."""
         for name in names:
             if node_name(name) not in self.nodes or not tensor_name(name).partition(":")[2].isdecimal():
                 close = nearest(name, list(self.nodes)[-5000:])
                 advice = f"Nearest: {', '.join(close)}." if close else "`tf2torch tree --ops` lists them."
                 raise Tf2TorchError(f"The graph has no tensor {name}. {advice}")
-        self.outputs = {name.removesuffix(":0"): tensor_name(name) for name in names}
+        return {name.removesuffix(":0"): tensor_name(name) for name in names}
 
     def link_constants(self, checkpoint: Checkpoint) -> None:
         """The checkpoint lists the weights that are frozen into the graph under their nodes' names."""
@@ -122,6 +127,7 @@ class Program(Graph):
 class Model(NamedTuple):
     inputs: list[Input] | None  # None if the model does not say
     build: Callable[[list[Input]], Program]
+    inner_inputs: Sequence[str] = ()  # tensors of a graph that could be fed in place of its inputs
 
 
 def link(node: Node, tensor: Tensor) -> None:

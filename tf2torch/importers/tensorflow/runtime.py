@@ -14,7 +14,7 @@ from tf2torch.common.extras import require
 
 @cache
 def tensorflow() -> Any:
-    with _silenced():
+    with silenced():
         module = require("tensorflow", "Recording a model")
         module.config.list_physical_devices()  # the search for a GPU logs too
     return module
@@ -23,7 +23,7 @@ def tensorflow() -> Any:
 def keras_package(name: str) -> Any:
     tensorflow()
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-    with _silenced():
+    with silenced():
         module = require(name, "Recording this model")
     if (backend := module.backend.backend()) != "tensorflow":
         raise Tf2TorchError(f"Keras runs on {backend} here. Set KERAS_BACKEND=tensorflow to record a model.")
@@ -43,7 +43,7 @@ def quiet_logger() -> Iterator[None]:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """The first messages come from C++, before TensorFlow reads its log level."""
     sys.stderr.flush()
     saved = os.dup(2)

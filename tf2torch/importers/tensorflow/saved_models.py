@@ -7,11 +7,13 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.checkpoint.aliases import escaped
 from tf2torch.common.errors import SourceError, Tf2TorchError
+from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import natural_key
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.op_table import VARIABLE
 from tf2torch.importers.tensorflow.graph_def import read_meta_graph
 from tf2torch.importers.tensorflow.graph_files import open_meta_graph
+from tf2torch.importers.tensorflow.input_tensors import before_first_weights, describe_tensors, require_used
 from tf2torch.importers.tensorflow.linking import STATE_NOTE, layer_settings, original_of
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
 from tf2torch.readers.keras.config import as_dict
@@ -21,14 +23,14 @@ from tf2torch.readers.protos import dtype_of, partial_shape
 Route = tuple[str | int, ...]
 
 
-def open_saved_model(checkpoint: Checkpoint, signature: str | None, outputs: list[str]) -> Model:
+def open_saved_model(checkpoint: Checkpoint, options: RecordingOptions) -> Model:
     text = checkpoint.local / "saved_model.pbtxt"
     binary = text.with_suffix(".pb")
     meta_graph, program = read_meta_graph(text if text.is_file() and not binary.is_file() else binary, "SavedModel")
     if not meta_graph.object_graph_def.nodes:
-        return open_meta_graph(checkpoint, meta_graph, program, outputs, signature)
+        return open_meta_graph(checkpoint, meta_graph, program, options)
     try:
-        return _Export(checkpoint, meta_graph, program).model(signature, outputs)
+        return _Export(checkpoint, meta_graph, program).model(options)
     except LookupError as error:
         raise SourceError(f"{checkpoint.location} refers to a part that it lacks ({error}). Export it again.") from None
 
@@ -41,9 +43,9 @@ class _Export:
         self._tensors = self._tensors_by_object()
         self._configs = self._keras_configs()
 
-    def model(self, signature: str | None, outputs: list[str]) -> Model:
+    def model(self, options: RecordingOptions) -> Model:
         program = Program(functions=self._stored.functions, version=self._stored.version)
-        function = self._entry_point(signature)
+        function = self._entry_point(options.signature)
         inputs = self._inputs(function)
         arguments = [program.feed(described) for described in inputs]
         captures = {number: self._capture(program, number) for number in self._functions[function].bound_inputs}
@@ -53,13 +55,21 @@ class _Export:
         named = {output_name(route): f"{call}:{at}" for at, (route, _) in enumerate(results)}
         program.outputs = {name: named[name] for name in self._in_keras_order(list(named), "output_layers")}
         program.flatten()
-        if outputs:
-            program.choose_outputs(outputs)
+        if options.output_tensors:
+            program.choose_outputs(options.output_tensors)
+        by_name = {described.name: described for described in inputs}
+        inputs = [by_name[name] for name in self._input_order(list(by_name))]
+        if chosen := describe_tensors(program, options.fed_tensors):
+            program.redirect({tensor: program.feed(described) for tensor, described in chosen.items()})
+            needed = {node.name for node in program.upstream(program.outputs.values())}
+            program.inputs = {name: tensor for name, tensor in program.inputs.items() if node_name(tensor) in needed}
+            require_used(program, chosen)
+            every = {described.name: described for described in (*inputs, *chosen.values())}
+            inputs = [described for name, described in every.items() if name in program.inputs]
         program.prune()
         self._link(program, {n: node_name(t) for n, t in captures.items() if node_name(t) in program.nodes})
         program.link_constants(self._checkpoint)
-        by_name = {described.name: described for described in inputs}
-        return Model([by_name[name] for name in self._input_order(list(by_name))], lambda _: program)
+        return Model(inputs, lambda _: program, before_first_weights(program))
 
     def _children(self, number: int | None) -> dict[str, int]:
         return {} if number is None else {child.local_name: child.node_id for child in self._objects[number].children}

@@ -2,17 +2,23 @@
 
 import os
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import NothingToRun, SourceError, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.graph import Graph
+from tf2torch.importers import keras
 from tf2torch.importers.tensorflow import graph_files, keras_files, live, saved_models
 from tf2torch.importers.tensorflow.keras_files import Config
 from tf2torch.importers.tensorflow.program import Model
+from tf2torch.importers.tensorflow.stock_layers import open_layer_graph
+from tf2torch.importers.tensorflow.tfjs_graphs import read_tfjs_graph
+from tf2torch.importers.tflite_runner import open_tflite
 from tf2torch.readers.keras.architecture import read_architecture
 
 _T = TypeVar("_T")
@@ -37,29 +43,31 @@ def find_model(
             checkpoint, live.build(options.tf_model, options.tf_model_args), inputs_are_named=inputs_are_named
         )
     if kind is SourceKind.SAVED_MODEL:
-        return partial(saved_models.open_saved_model, checkpoint, options.signature, options.output_tensors)
+        return partial(saved_models.open_saved_model, checkpoint, options)
     if kind in keras_files.SUFFIXES and (config := checkpoint.architecture) is not None:
         if "json_file" in config:
-            return _from_json_beside(checkpoint, config, options)
+            return _or_weights_only(checkpoint, partial(_from_json, checkpoint, config, config["json_file"], options))
         if "class_name" not in config:
             raise SourceError(f"The model's config in {place.name} is corrupt. Save it again, or pass --tf-model.")
         _check_keras(config, checkpoint.location, options)
-        return lambda: live.open_live(checkpoint, keras_files.load(checkpoint, config), trusted=False)
+        return partial(_open_keras, checkpoint, config, partial(keras_files.load, checkpoint, config))
     if kind is SourceKind.FROZEN_GRAPH:
-        _refuse_unused(replace(options, outputs=None), "a frozen graph")
-        return partial(graph_files.open_graph_file, checkpoint, place, options.output_tensors, None)
+        _refuse_unused(replace(options, outputs=None, input_tensors=None), "a frozen graph")
+        return partial(graph_files.open_graph_file, checkpoint, place, options)
     if kind in (SourceKind.TF1_CHECKPOINT, SourceKind.V1_CHECKPOINT) and (meta := meta_graph_of(checkpoint)):
-        return partial(graph_files.open_graph_file, checkpoint, meta, options.output_tensors, options.signature)
+        return partial(graph_files.open_graph_file, checkpoint, meta, options)
     if kind is SourceKind.UNFROZEN_GRAPH:
         raise Tf2TorchError(
             f"{checkpoint.location} is a graph without the values of its variables. "
             "Name the checkpoint that was saved with it, with its .meta file beside it."
         )
-    if kind in (SourceKind.TFLITE, SourceKind.TFJS_GRAPH, SourceKind.TFJS_LAYERS):
-        raise NothingToRun(
-            f"{checkpoint.location} is a {checkpoint.kind}, which TensorFlow cannot run op by op. "
-            f"Name the SavedModel or Keras file that it was made from. Or: {_PASS_CODE}."
-        )
+    if kind is SourceKind.TFLITE:
+        _refuse_unused(replace(options, signature=None), "a TFLite model")
+        return partial(open_tflite, checkpoint, options.signature)
+    if kind is SourceKind.TFJS_GRAPH:
+        return lambda: graph_files.open_meta_graph(checkpoint, *read_tfjs_graph(checkpoint), options)
+    if kind is SourceKind.TFJS_LAYERS and (config := checkpoint.architecture) is not None:
+        return _or_weights_only(checkpoint, partial(_from_json, checkpoint, config, checkpoint.location, options))
     if kind.is_torch:
         raise Tf2TorchError(f"{checkpoint.location} holds torch weights. Name the TensorFlow model as the source.")
     raise NothingToRun(
@@ -76,10 +84,37 @@ def _check_keras(config: Config, label: object, options: RecordingOptions) -> No
 
 def _from_json(checkpoint: Checkpoint, config: Config, file: object, options: RecordingOptions) -> Callable[[], Model]:
     _check_keras(config, file, options)
-    return lambda: live.open_live(checkpoint, keras_files.rebuild(checkpoint, config, file), trusted=False)
+    return partial(_open_keras, checkpoint, config, partial(keras_files.rebuild, checkpoint, config, file))
 
 
-def _from_json_beside(checkpoint: Checkpoint, config: Config, options: RecordingOptions) -> Callable[[], Model]:
+def _open_keras(checkpoint: Checkpoint, config: Config, load: Callable[[], Any]) -> Model:
+    """Keras comes first, as it owes nothing to our reading of the config. But it cannot read Keras 1 or TF.js."""
+    is_keras1 = str(config.get("keras_version"))[:2] in ("0.", "1.")
+    if (is_keras1 or checkpoint.source_kind is SourceKind.TFJS_LAYERS) and (graph := _stock_layers(checkpoint, config)):
+        return open_layer_graph(graph)
+    try:
+        model = load()
+    except Tf2TorchError:
+        if graph := _stock_layers(checkpoint, config):
+            return open_layer_graph(graph)
+        raise
+    return live.open_live(checkpoint, model, trusted=False)
+
+
+def _stock_layers(checkpoint: Checkpoint, config: Config) -> Graph | None:
+    """The layer graph, if it has only Keras' own layers, and these take all the weights."""
+    described = copy(checkpoint)
+    described.architecture = config
+    try:
+        graph = keras.layer_graph(described)
+    except SourceError:
+        return None
+    if graph is None or graph.notes or any(getattr(node, "is_custom", False) for node in graph.nodes.values()):
+        return None
+    return graph
+
+
+def _or_weights_only(checkpoint: Checkpoint, find: Callable[[], Callable[[], Model]]) -> Callable[[], Model]:
     """If the architecture cannot be run, the weights can still do all that they could without it."""
 
     def or_weights_only(step: Callable[[], _T]) -> _T:
@@ -89,12 +124,12 @@ def _from_json_beside(checkpoint: Checkpoint, config: Config, options: Recording
             (checkpoint.raw or checkpoint).notes.append(" ".join(str(error).splitlines()))
             raise NothingToRun(str(error)) from error
 
-    open_model = or_weights_only(lambda: _from_json(checkpoint, config, config["json_file"], options))
-    return partial(or_weights_only, open_model)
+    return partial(or_weights_only, or_weights_only(find))
 
 
 def _refuse_unused(options: RecordingOptions, source: str) -> None:
-    for flag, value in (("--output-tensor", options.output_tensors), ("--signature", options.signature)):
+    tensors = {"--input-tensor": options.fed_tensors, "--output-tensor": options.output_tensors}
+    for flag, value in (*tensors.items(), ("--signature", options.signature)):
         if value:
             raise Tf2TorchError(f"{flag} has no use with {source}. Leave it out.")
 
