@@ -9,7 +9,10 @@ from tests.support import ROOT
 from tf2torch import Tf2TorchError
 
 
-@pytest.mark.parametrize("name", ["keras_h5/mini_xception", "graphdef/fsrcnn_x2", "savedmodel_tf2/dtln"])
+@pytest.mark.parametrize(
+    "name",
+    ["keras_h5/mini_xception", "graphdef/fsrcnn_x2", "savedmodel_tf2/dtln", "tflite/mnist_lstm", "tfjs/layers_model"],
+)
 def test_every_weight_of_a_trained_model_is_linked(shared, tmp_path, name):
     trace = recorded(shared / "corpus" / name, tmp_path)
     assert_all_linked(trace, shared / "corpus" / name)
@@ -36,8 +39,6 @@ def test_centernet_from_its_archive(shared, tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("tflite/mnist_lstm", "TFLite.*SavedModel"),
-        ("tfjs/layers_model", "TF.js.*tf_model"),
         ("torch/crepe_tiny", "torch weights"),
         ("keras_h5/keras1_mnist_weights", "weights only"),
         ("graphdef/rust_unfrozen", "without the values"),

@@ -85,9 +85,15 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, options: RecordingO
         yield Trace(Path(os.path.expanduser(trace)))
         return
     from tf2torch.frontends.tensorflow import record_trace
+    from tf2torch.frontends.tensorflow.session import ALL_OUTPUTS_ARE_RANDOM
 
     with TemporaryDirectory(prefix="tf2torch-") as folder:
         record_again = record_trace(checkpoint, Path(folder) / "trace", options)
         fresh = Trace(Path(folder) / "trace")
+        if ALL_OUTPUTS_ARE_RANDOM in fresh.graph.notes:
+            raise Tf2TorchError(
+                f"{ALL_OUTPUTS_ARE_RANDOM} No port can be compared with that. Pass --tf-model SPEC with the model "
+                "without its sampling, such as dropout with `training=True`, or --output-tensor with a tensor before it."
+            )
         fresh.record_again = record_again
         yield fresh

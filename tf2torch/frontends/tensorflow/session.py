@@ -16,12 +16,13 @@ from tf2torch.frontends.trace import TraceWriter
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.control_flow import take_branches
 from tf2torch.graph.dataflow import Dataflow, DataOp
-from tf2torch.graph.op_table import VARIABLE
+from tf2torch.graph.op_table import RANDOM, VARIABLE
 from tf2torch.importers.tensorflow.graph_def import to_tensorflow
 from tf2torch.importers.tensorflow.program import Program, RunFailure, Runner
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 
 Feeds = Mapping[str, Array]  # by tensor
+ALL_OUTPUTS_ARE_RANDOM = "The model samples at random, so every output differs from run to run."
 _WINDOWED = re.compile("Conv[23][Dd]|Pool")
 
 
@@ -70,7 +71,24 @@ def run(program: Program, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:
             raise RunFailure(f"The input is too small for {op.name}, whose result is empty.")
     program.outputs = outputs
     program.prune()
+    if _is_all_noise(program, feeds):
+        program.notes.append(ALL_OUTPUTS_ARE_RANDOM)
     return flow.ops
+
+
+def _is_all_noise(program: Program, feeds: Feeds) -> bool:
+    """Dropout that keeps everything also draws random numbers, so see whether other draws change the outputs."""
+    drawn = [node for node in program.nodes.values() if node.kind in RANDOM]
+    reached, outputs = program.downstream(node.name for node in drawn), list(program.outputs.values())
+    if not reached.issuperset(map(node_name, outputs)):
+        return False
+    if any(node.kind.startswith("Stateless") for node in drawn):  # Keras 3 draws these only where they count
+        return True
+    other = program.copy()
+    for node in drawn:
+        other.nodes[node.name].attrs = {**node.attrs, "seed": node.attrs.get("seed", 0) + 1, "seed2": 1}
+    pairs = zip(evaluate(program, feeds, outputs), evaluate(other, feeds, outputs), strict=True)
+    return not any(a.shape == b.shape and np.allclose(a, b, rtol=1e-4, equal_nan=True) for a, b in pairs)
 
 
 def _run_elsewhere(program: Program, runner: Runner, feeds: Feeds, writer: TraceWriter) -> list[DataOp]:

@@ -22,6 +22,8 @@ _MEASURES = Ops(
     "Square Abs Sqrt Neg Log Log1p Pow ArgMax InTopK TopK Round Cast (Not)?Equal (Greater|Less)(Equal)?",
 )
 _GUARDS_A_LOG = Ops("Add Sub Maximum Minimum ClipByValue")
+_HEADS = Ops("Softmax Sigmoid")
+_AROUND_A_HEAD = Ops(_HEADS, "Reshape Identity")
 _JOINS_DATA = Ops("Add AddN Concat Pack")
 NAME_THE_OUTPUT = "Name it with --output-tensor: `tf2torch tree --ops` lists all tensors."
 
@@ -44,7 +46,7 @@ def find_predictions(graph: Graph, ends: set[str]) -> list[str]:
     spare = {name for name in found if graph.producer(graph.nodes[name].inputs[0]).kind in WHILE}
     found = [name for name in found if name in search.weighted and name not in spare] or found
     if found and not (losses and search.has_several_towers(found)):
-        return found
+        return [search.with_head(name, forward) for name in found]
     candidates = [name for name in candidates if name in search.weighted] or search.last_layers()
     listed = f"It may be one of: {some(candidates, 12)}. " if candidates else ""
     raise UnknownOutputError(f"Cannot tell which tensor is the graph's output. {listed}{NAME_THE_OUTPUT}")
@@ -142,6 +144,15 @@ class _Search:
             if reached.isdisjoint(self._layers) and not is_added:
                 labels.append(node_name(tensor))
         return labels if len(labels) < len(self._fed) else []
+
+    def with_head(self, logits: str, forward: set[str]) -> str:
+        """A loss takes logits, and often only a summary reads the probabilities that are made of them."""
+        pending = [(logits, False)]
+        for name, is_probability in pending:
+            following = (self._nodes[reader] for reader in sorted(self.readers(name) & forward))
+            pending += [(n.name, is_probability or n.kind in _HEADS) for n in following if n.kind in _AROUND_A_HEAD]
+        heads = [name for name, _ in pending[1:] if self._nodes[name].kind in _HEADS]
+        return [name for name, is_probability in pending if is_probability][-1] if len(heads) == 1 else logits
 
     def has_several_towers(self, names: list[str]) -> bool:
         """Whether the same weights make some of these from different inputs, as for pairs of images."""

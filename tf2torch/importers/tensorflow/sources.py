@@ -98,7 +98,12 @@ def _open_keras(checkpoint: Checkpoint, config: Config, load: Callable[[], Any])
         if graph := _stock_layers(checkpoint, config):
             return open_layer_graph(graph)
         raise
-    return live.open_live(checkpoint, model, trusted=False)
+    opened = live.open_live(checkpoint, model, trusted=False)
+    if opened.inputs is None and (graph := _stock_layers(checkpoint, config)):  # Keras failed to build it, silently
+        rebuilt = open_layer_graph(graph)
+        if all(described.shape is not None for described in rebuilt.inputs or ()):
+            return rebuilt
+    return opened
 
 
 def _stock_layers(checkpoint: Checkpoint, config: Config) -> Graph | None:

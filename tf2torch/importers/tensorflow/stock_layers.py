@@ -242,6 +242,8 @@ def _values(node: Layer, name: str, tensor: Tensor, shape: tuple[int, ...]) -> A
         raise _Unsupported(f"the order of the axes of {tensor.path} is unknown.")
     if tensor.layout:
         values = np.flip(values, mirrored_axes(tensor.layout)).transpose(tensorflow_order(tensor.layout))
+        if node.kind.endswith("Transpose") and "O" in tensor.layout:
+            values = values.swapaxes(-1, -2)
     if node.attrs.get("cudnn_weights"):
         values = cudnn.plain_weight(name, values, node.kind)
     if node.kind == "Conv1D" and values.ndim == 4:  # Keras 1 ran it as a 2D convolution
