@@ -93,7 +93,7 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, options: RecordingO
         if ALL_OUTPUTS_ARE_RANDOM in fresh.graph.notes:
             raise Tf2TorchError(
                 f"{ALL_OUTPUTS_ARE_RANDOM} No port can be compared with that. Pass --tf-model SPEC with the model "
-                "without its sampling, such as dropout with `training=True`, or --output-tensor with a tensor before it."
+                "without its sampling (such as dropout with `training=True`), or an earlier --output-tensor."
             )
         fresh.record_again = record_again
         yield fresh
