@@ -151,6 +151,8 @@ class _Layers:
 
         with self._tf.init_scope():
             layer = self._make(node)
+            if isinstance(layer, self.keras.layers.RNN | self.keras.layers.Bidirectional):
+                layer.supports_masking = True  # they passed masks on, which Keras 3.16 no longer does
             results = layer(*map_leaves(symbolic, args), **map_leaves(symbolic, kwargs))
             if wanted := node.attrs.get("output_size") if node.kind.endswith("Transpose") else None:
                 sizes = results.shape[2:] if node.attrs["data_format"] == "channels_first" else results.shape[1:-1]
