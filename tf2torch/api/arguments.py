@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.errors import Tf2TorchError
+from tf2torch.checkpoint import Checkpoint, SourceKind
+from tf2torch.common.errors import NothingToRun, Tf2TorchError
 from tf2torch.common.extras import require
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.torch.spec import Arguments, build_model
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from tf2torch.frontends.trace import Trace
 
 PathLike = str | os.PathLike[str]
+# Where one of these cannot be run, its weights are still paired by names and shapes.
+_CONVERTED = (SourceKind.TFLITE, SourceKind.TFJS_GRAPH, SourceKind.TFJS_LAYERS)
 
 
 @contextmanager
@@ -88,7 +90,13 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, options: RecordingO
     from tf2torch.frontends.tensorflow.session import ALL_OUTPUTS_ARE_RANDOM
 
     with TemporaryDirectory(prefix="tf2torch-") as folder:
-        record_again = record_trace(checkpoint, Path(folder) / "trace", options)
+        try:
+            record_again = record_trace(checkpoint, Path(folder) / "trace", options)
+        except Tf2TorchError as error:
+            if checkpoint.source_kind not in _CONVERTED or options.any_given or isinstance(error, NothingToRun):
+                raise
+            (checkpoint.raw or checkpoint).notes.append(" ".join(str(error).splitlines()))
+            raise NothingToRun(str(error)) from error
         fresh = Trace(Path(folder) / "trace")
         if ALL_OUTPUTS_ARE_RANDOM in fresh.graph.notes:
             raise Tf2TorchError(

@@ -67,7 +67,7 @@ def find_model(
     if kind is SourceKind.TFJS_GRAPH:
         return lambda: graph_files.open_meta_graph(checkpoint, *read_tfjs_graph(checkpoint), options)
     if kind is SourceKind.TFJS_LAYERS and (config := checkpoint.architecture) is not None:
-        return _or_weights_only(checkpoint, partial(_from_json, checkpoint, config, checkpoint.location, options))
+        return _from_json(checkpoint, config, checkpoint.location, options)
     if kind.is_torch:
         raise Tf2TorchError(f"{checkpoint.location} holds torch weights. Name the TensorFlow model as the source.")
     raise NothingToRun(
