@@ -1,27 +1,41 @@
-"""Find how the torch model takes the inputs that were given in TensorFlow's layout."""
+"""Find the convention by which the torch model takes TensorFlow's inputs, where the mapping declares none."""
 
 from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice, permutations, product
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from tf2torch.checkpoint import Tensor as Stored
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.frontends.torch.recorder import Recorder
+from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.graph import Graph
 from tf2torch.graph.dataflow import SMALL_CONSTANT
+from tf2torch.plan.interface import CHANNELS_AFTER_TIME, CHANNELS_FIRST, SAME, TIME_FIRST, Interface, Link
 from tf2torch.replay.call import Call
+from tf2torch.replay.feed import Feed, float_dtype, torch_input
+from tf2torch.replay.links import converted
 from tf2torch.replay.measure import tensors_in
-from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, Patcher, StopRun, run_patched
+from tf2torch.replay.outputs import has_time_axis, pair_outputs
+from tf2torch.replay.patched_run import Patch, PatchedRun, Patcher, StopRun, run_patched
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, pick
 
-_MAX_FEEDS = 48
+_MAX_FEEDS = 96
+_MAX_ORDERS = 6
+_MAX_FULL_RUNS = 6
+_AGREES = 1e-3
+_NEAR = 0.1
+_PREPROCESSED = (
+    "The mapping ignores TensorFlow's own preprocessing, so the torch model was fed its result. Preprocess alike."
+)
 _TIME_FIRST = (
     "The torch model agrees only when fed (time, batch, …), unlike TensorFlow. If it should take the batch first, "
     "set batch_first=True."
@@ -36,25 +50,49 @@ _SYNONYMS = {
 _P = TypeVar("_P", bound=Patcher)
 
 
-def first_run(subject: Subject, ignored: Collection[Stored], new_patcher: Callable[[], _P]) -> tuple[PatchedRun, _P]:
+class _Form(NamedTuple):
+    """One input, as the torch model may want it."""
+
+    link: Link
+    value: Tensor
+    note: str
+
+
+def first_run(
+    subject: Subject, ignored: Collection[Stored], new_patcher: Callable[[], _P], declared: Interface | None = None
+) -> tuple[PatchedRun, _P]:
     """A run on the feed that gets furthest, and the patcher that it had.
 
     A wrong feed fails at the first layer, so trying them all is cheap, and the right one runs only once.
     """
-    best: tuple[tuple[int, bool, int], PatchedRun] | None = None
-    for feed in islice(_feeds(subject, ignored), _MAX_FEEDS):
+    best: tuple[tuple[int, bool, float, int], PatchedRun] | None = None
+    full_runs = 0
+    for feed in islice(_feeds(subject, ignored, declared or Interface()), _MAX_FEEDS):
         attempt = _UntilFault(patcher := new_patcher())
         run = run_patched(subject, feed, attempt)
-        if run.is_complete and attempt.passed:
+        # The layers vouch for a lone input. Of several, some may act only after the last layer.
+        if run.is_complete and attempt.passed and len(feed.values) == 1:
             return run, patcher
-        score = len(attempt.passed), run.failure is None, attempt.progress + bool(run.called)
+        error = _output_error(run)
+        if error < _AGREES:
+            return run, patcher
+        score = len(attempt.passed), run.failure is None, -min(error, _NEAR), attempt.progress + bool(run.called)
         if best is None or score > best[0]:
             best = score, run
+        if run.is_complete and attempt.passed:
+            full_runs += 1
+        if full_runs == _MAX_FULL_RUNS:
+            break
     assert best is not None
     run, patcher = best[1], new_patcher()
     if run.failure and not run.called:
         raise _no_feed_error(subject, run.failure)
     return run_patched(subject, run.feed, patcher), patcher
+
+
+def _output_error(run: PatchedRun) -> float:
+    pairs = pair_outputs(run) if run.is_complete else []
+    return max((pair.error for pair in pairs if pair.expected is not None), default=float("inf"))
 
 
 class _UntilFault:
@@ -78,10 +116,11 @@ class _UntilFault:
 def record_model(subject: Subject, ignored: Collection[Stored]) -> Graph:
     """The torch model's op graph. Any feed that runs will do, since they all give the same graph."""
     failures = []
-    for feed in islice(_feeds(subject, ignored), _MAX_FEEDS):
+    for feed in islice(_feeds(subject, ignored, Interface()), _MAX_FEEDS):
         recorder = Recorder(subject.model)
         try:
-            output = feed.call(subject.model, recorder)
+            with keeping_state(subject.model):
+                output = feed.call(subject.model, recorder)
         except Exception as error:
             failures.append((len(recorder.graph.nodes), error))
             continue
@@ -91,64 +130,173 @@ def record_model(subject: Subject, ignored: Collection[Stored]) -> Graph:
 
 
 def _no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
-    shapes = ", ".join(str(subject.flow.shapes[name]) for name in subject.flow.trace.graph.inputs.values())
+    flow = subject.flow
+    inputs = ", ".join(f"{name} of shape {flow.shapes[value]}" for name, value in flow.trace.graph.inputs.items())
     return Tf2TorchError(
-        f"The torch model does not run on TensorFlow's inputs, of shapes {shapes}, in any layout or order: "
-        f"{type(failure).__name__}: {failure}\nGive its forward() the same inputs, or pass a wrapper."
+        f"The torch model does not run on TensorFlow's inputs, {inputs}, in any usual layout or order: "
+        f"{type(failure).__name__}: {failure}\nGive its forward() the same inputs, or say how it takes them under "
+        "`interface:` in the mapping."
     )
 
 
-def _feeds(subject: Subject, ignored: Collection[Stored]) -> Iterator[Feed]:
-    flow, names = subject.flow, list(subject.flow.trace.graph.inputs)
-    forms = [list(_forms(subject, value, ignored)) for value in flow.trace.graph.inputs.values()]
-    parameters = inspect.signature(subject.model.forward).parameters
-    keywords = [_keyword(name, parameters) for name in names]
-    for chosen in product(*forms):
-        values, note = [value for value, _ in chosen], " ".join(note for _, note in chosen).strip()
-        if None not in keywords and len(set(keywords)) == len(keywords):
-            yield Feed([], {str(keyword): value for keyword, value in zip(keywords, values, strict=True)}, note)
-        else:
-            for order in islice(permutations(range(len(values))), 6):
-                moved = f"The torch model agrees only when given the inputs as {', '.join(names[n] for n in order)}."
-                remark = f"{note} {moved}".strip() if list(order) != sorted(order) else note
-                yield Feed([values[number] for number in order], {}, remark)
+def _feeds(subject: Subject, ignored: Collection[Stored], declared: Interface) -> Iterator[Feed]:
+    """The likeliest come first."""
+    links = dict.fromkeys(subject.flow.trace.graph.inputs, Link()) | dict(declared.inputs)
+    forms = {name: list(_forms(subject, name, link, ignored)) for name, link in links.items() if not link.absent}
+    placings = list(_placings(subject, {name: links[name].to for name in forms}))
+    paths = frozenset(tensor.path for tensor in ignored)
+    for numbers in _combinations([len(options) for options in forms.values()]):
+        chosen = {name: forms[name][number] for name, number in zip(forms, numbers, strict=True)}
+        notes = tuple(form.note for form in chosen.values() if form.note)
+        for places, moved in placings:
+            inputs = links | {name: replace(form.link, to=places[name]) for name, form in chosen.items()}
+            values = {places[name]: form.value for name, form in chosen.items()}
+            condition = _order_condition(moved, chosen, list(links))
+            yield Feed(Interface(inputs, declared.outputs), values, paths, notes, condition)
+
+
+def _combinations(sizes: list[int]) -> Iterator[tuple[int, ...]]:
+    """A form for each input. Inputs are usually given alike, and otherwise most of them have their first form."""
+    alike = [tuple(min(number, size - 1) for size in sizes) for number in range(max(sizes, default=1))]
+    yield from alike
+    pending, seen = alike[:1], set(alike[:1])
+    for numbers in pending:
+        for at, number in enumerate(numbers):
+            following = (*numbers[:at], number + 1, *numbers[at + 1 :])
+            if number + 1 < sizes[at] and following not in seen:
+                seen.add(following)
+                pending.append(following)
+                if following not in alike:
+                    yield following
+
+
+def _placings(subject: Subject, declared: Mapping[str, str | None]) -> Iterator[tuple[dict[str, str], list[str]]]:
+    """A place among the arguments for each input, and the order of those that go by position."""
+    parameters = inspect.signature(subject.model.forward).parameters.values()
+    keywords = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    places = {name: place for name, place in declared.items() if place is not None}
+    taken = {place.partition(".")[0] for place in places.values()}
+    taken |= {keyword for at, keyword in enumerate(keywords) if str(at) in taken}
+    for name in declared:
+        keyword = _keyword(name, keywords)
+        if name not in places and keyword and keyword not in taken:
+            places[name] = keyword
+            taken.add(keyword)
+    left = [name for name in declared if name not in places]
+    if not left:
+        yield places, []
+        return
+
+    free = [keyword for keyword in keywords if keyword not in taken]
+    if len(free) < len(left) or not places:
+        places = {name: place for name, place in places.items() if declared[name] is not None}
+        left = [name for name in declared if name not in places]
+        free = [str(at) for at in range(len(declared)) if str(at) not in places.values()]
+    as_dict = {name: f"0.{_plain(name)}" for name in left}
+    is_packed = len(parameters) == len(keywords) and len(required) == 1 and len(keywords) < len(left)
+    if is_packed:  # forward() has too few arguments, so its first must hold them all
+        yield as_dict, []
+        free = [f"0.{at}" for at in range(len(left))]
+    for order in islice(permutations(left), _MAX_ORDERS):
+        yield places | dict(zip(order, free, strict=False)), list(order)
+    if not places and not is_packed and len(required) <= 1:
+        yield as_dict, []
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            yield {name: _plain(name) for name in left}, []
+
+
+def _order_condition(order: list[str], forms: Mapping[str, _Form], usual: list[str]) -> str:
+    kinds = {name: (forms[name].value.shape, forms[name].value.dtype) for name in order}
+    for at, name in enumerate(order):
+        if any(kinds[later] == kinds[name] and usual.index(later) < usual.index(name) for later in order[at:]):
+            return f"the inputs are given in the order {', '.join(order)}, which is not TensorFlow's"
+    return ""
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"^serving_default_|:\d+$", "", name)
 
 
 def _keyword(name: str, parameters: Collection[str]) -> str | None:
-    name = re.sub(r"^serving_default_|:\d+$", "", name)
+    name = _plain(name)
     spellings = [name, *(keyword for keyword, others in _SYNONYMS.items() if name in others)]
     return next((spelling for spelling in spellings if spelling in parameters), None)
 
 
-def _forms(subject: Subject, name: str, ignored: Collection[Stored]) -> Iterator[tuple[Tensor, str]]:
-    """One input as the torch model may want it, with a note if that is more than a layout."""
+def _forms(subject: Subject, name: str, declared: Link, ignored: Collection[Stored]) -> Iterator[_Form]:
     flow = subject.flow
-    reached = list(flow.downstream([name], through={tensor.path for tensor in ignored}))
+    tensor = declared.tensor or flow.trace.graph.inputs[name]
+    reached = list(flow.downstream([tensor], through={weight.path for weight in ignored}))
     takers = {op for value in reached for op in flow.consumers.get(value, [])}
     first = [unit for unit in subject.units if any(use.spans[0].ops[0] in takers for use in unit.uses)]
-    forms = [(flow.value(name), "")]
-    # A mapping that ignores the weights of in-model preprocessing says that the torch model starts after it.
-    # tf-keras bakes those weights into the graph as constants.
-    baked = [tensor.read().reshape(-1).tolist() for tensor in ignored if 1 < tensor.size <= SMALL_CONSTANT]
-    ops = (flow.producer[value] for value in reached if value in flow.producer)
-    uses = [op.outputs[0] for op in ops if op.weights or any(constant in baked for constant in op.constants)]
-    later = set(flow.downstream(uses, through={tensor.path for tensor in ignored}))
-    after = [value for value in reached if value in later and flow.shapes.get(value) == flow.shapes[name]]
-    note = (
-        "The mapping ignores TensorFlow's own preprocessing, so the torch model was fed its result. Preprocess alike."
-    )
-    forms[:0] = [(flow.value(value), note) for value in after[-1:]]
-    for unit in first[:1]:
-        reordered = [pick(value, unit.inputs) for value, _ in forms] if unit.inputs else []
-        note = f"The mapping reorders the input channels of {unit.name}, so the torch model was fed them in that order."
-        forms[:0] = [(value, note) for value in reordered if value is not None]
+    links = [(declared, "")]
+    if not (declared.tensor or declared.scale or declared.offset):
+        after = _preprocessed(subject, tensor, reached, ignored)
+        links[:0] = [(replace(declared, tensor=value), _PREPROCESSED) for value in after[-1:]]
+    if first and first[0].inputs and declared.channels is None and pick(flow.value(tensor), first[0].inputs) is not None:
+        note = f"The mapping reorders the input channels of {first[0].name}, so the torch model was fed them so."
+        links[:0] = [(replace(link, channels=tuple(first[0].inputs)), note) for link, _ in links]
 
-    dtype = next((p.dtype for p in subject.model.parameters() if p.is_floating_point()), None)
-    for value, note in forms:
-        value = value.to(dtype) if value.is_floating_point() else value
-        layouts = [value.movedim(-1, 1).contiguous(), value] if value.ndim > 2 else [value]
-        layouts = layouts if any(unit.channels_first for unit in first) else layouts[::-1]
-        layouts += [] if value.is_floating_point() else [value.to(dtype), value.bool()]
-        yield from ((layout, note) for layout in layouts)
-        if value.ndim in (2, 3):
-            yield value.transpose(0, 1).contiguous(), f"{note} {_TIME_FIRST}"
+    for link, note in links:
+        recorded = flow.value(link.tensor or tensor)
+        value = converted(recorded, replace(link, layout=SAME))
+        layouts = [link.layout] if link.layout else _layouts(subject, tensor, value, first)
+        dtypes = [link.dtype]
+        if not link.dtype and not value.is_floating_point() and not value.is_complex():
+            dtypes += [str(float_dtype(subject.model, torch.float32)).removeprefix("torch."), "bool"]
+        for layout, dtype in product(layouts, dtypes):
+            settled = replace(link, layout=layout, dtype=dtype)
+            is_unusual = layout == TIME_FIRST and not declared.layout
+            remark = f"{note} {_TIME_FIRST}".strip() if is_unusual else note
+            yield _Form(settled, torch_input(recorded, settled, subject.model), remark)
+
+
+def _preprocessed(subject: Subject, tensor: str, reached: list[str], ignored: Collection[Stored]) -> list[str]:
+    """A mapping that ignores the weights of in-model preprocessing says that the torch model starts after it."""
+    flow = subject.flow
+    # tf-keras bakes those weights into the graph as constants.
+    baked = [weight.read().reshape(-1).tolist() for weight in ignored if 1 < weight.size <= SMALL_CONSTANT]
+    ops = (flow.producer[value] for value in reached[1:] if value in flow.producer)
+    uses = [op.outputs[0] for op in ops if op.weights or any(constant in baked for constant in op.constants)]
+    later = set(flow.downstream(uses, through={weight.path for weight in ignored}))
+    return [value for value in reached if value in later and flow.shapes.get(value) == flow.shapes[tensor]]
+
+
+def _layouts(subject: Subject, tensor: str, value: Tensor, first: list[MappedModule]) -> list[str]:
+    """The layouts that need no declaring. `first` holds the layers that the input reaches first."""
+    is_convolved = any(unit.channels_first for unit in first)
+    layouts = [SAME]
+    # With as many steps as channels, only a layer that takes channels first tells that layout from a stray transpose.
+    is_square = value.ndim == 3 and value.shape[1] == value.shape[2]
+    if value.ndim > 2 and (is_convolved or not first or not is_square):
+        layouts.insert(0 if is_convolved else 1, CHANNELS_FIRST)
+    kernel_ranks = {target.value.ndim for unit in first for target in unit.targets.values()}
+    if value.ndim > 4 or (value.ndim == 4 and (3 in kernel_ranks or not subject.units)):
+        layouts.append(CHANNELS_AFTER_TIME)
+    if value.ndim in (2, 3) and has_time_axis(subject.model):
+        layouts.append(TIME_FIRST)
+    graph = subject.flow.trace.graph
+    stated = graph.type_of(tensor).shape if graph.nodes else None
+    if stated is None or len(stated) != value.ndim:
+        stated = (None, *value.shape[1:])
+    unit_axes = [axis for axis in range(value.ndim) if stated[axis] == value.shape[axis] == 1]
+    return [*layouts, *_unit_axis_layouts(value.ndim, unit_axes)]
+
+
+def _unit_axis_layouts(rank: int, unit_axes: list[int]) -> Iterator[str]:
+    """Patterns that drop axes of size 1, or add one."""
+    axes = ["n", *"abdefghijklm"[: rank - 2], "c"] if rank > 1 else ["n"] * rank
+    for dropped in dict.fromkeys([*((axis,) for axis in reversed(unit_axes)), tuple(unit_axes)]):
+        before = " ".join("1" if at in dropped else axis for at, axis in enumerate(axes))
+        kept = [axis for at, axis in enumerate(axes) if at not in dropped]
+        if dropped and len(kept) > 2:
+            yield f"{before} -> {' '.join([kept[0], kept[-1], *kept[1:-1]])}"
+        if dropped:
+            yield f"{before} -> {' '.join(kept)}"
+    if not 0 < rank < 5:
+        return
+    grown = [[axes[0], "1", *axes[1:]], [*axes, "1"]]
+    if rank == 3:  # a sequence as an image of one row or one column
+        grown += [["n", "c", "1", "a"], ["n", "c", "a", "1"]]
+    yield from dict.fromkeys(f"{' '.join(axes)} -> {' '.join(after)}" for after in grown)
