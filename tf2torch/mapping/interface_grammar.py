@@ -7,11 +7,11 @@ from typing import Any
 
 from tf2torch.common import specs
 from tf2torch.common.specs import COUNT, NUMBER, TEXT, DictOf, Either, Later, ListOf, Malformed, Record, Spec, Value
-from tf2torch.plan.interface import ABSENT, ACTIVATIONS, LAYOUTS, REVERSED, Interface, Link
+from tf2torch.plan.interface import ABSENT, ACTIVATIONS, LAYOUTS, RESHAPED, REVERSED, Interface, Link
 
 
 def _layout(given: str) -> str:
-    if given not in LAYOUTS and given.count("->") != 1:
+    if given not in (*LAYOUTS, RESHAPED) and given.count("->") != 1:
         fix = f'Choose from {", ".join(LAYOUTS)}, or write a pattern such as "n h w c -> n c w h".'
         raise specs.Invalid(f"unknown layout `{given}`. {fix}")
     return given
@@ -62,6 +62,8 @@ def read_interface(given: dict[str, dict[str, Value]], file: str, note: Callable
                 link = _link(_SIDES[side].read(value, name), value.line, file)
                 if side == "inputs" and link.to is not None and link.to in (known.to for known in links[side].values()):
                     raise Malformed((value.line, f"two inputs go to the argument `{link.to}`."))
+                if side == "inputs" and link.layout == RESHAPED:
+                    raise Malformed((value.line, f"only an output can be `{RESHAPED}`. Give the input a pattern."))
                 links[side][name] = link
             except Malformed as error:
                 note(error)

@@ -12,6 +12,7 @@ CHANNELS_FIRST = "channels_first"
 CHANNELS_AFTER_TIME = "channels_after_time"
 TIME_FIRST = "time_first"
 LAYOUTS = (SAME, CHANNELS_FIRST, CHANNELS_AFTER_TIME, TIME_FIRST)
+RESHAPED = "reshaped"  # a layout of outputs: the same values in the same order, in any shape
 ACTIVATIONS = ("softmax", "sigmoid", "log_softmax")
 REVERSED = "reversed"
 ABSENT = "absent"

@@ -234,7 +234,12 @@ def _forms(subject: Subject, name: str, declared: Link, ignored: Collection[Stor
     if not (declared.tensor or declared.scale or declared.offset):
         after = _preprocessed(subject, tensor, reached, ignored)
         links[:0] = [(replace(declared, tensor=value), _PREPROCESSED) for value in after[-1:]]
-    if first and first[0].inputs and declared.channels is None and pick(flow.value(tensor), first[0].inputs) is not None:
+    if (
+        first
+        and first[0].inputs
+        and declared.channels is None
+        and pick(flow.value(tensor), first[0].inputs) is not None
+    ):
         note = f"The mapping reorders the input channels of {first[0].name}, so the torch model was fed them so."
         links[:0] = [(replace(link, channels=tuple(first[0].inputs)), note) for link, _ in links]
 

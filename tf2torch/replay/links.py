@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -12,7 +13,16 @@ from torch import Tensor
 from tf2torch.common.boxes import Shape
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import did_you_mean
-from tf2torch.plan.interface import CHANNELS_AFTER_TIME, CHANNELS_FIRST, REVERSED, SAME, TIME_FIRST, Interface, Link
+from tf2torch.plan.interface import (
+    CHANNELS_AFTER_TIME,
+    CHANNELS_FIRST,
+    RESHAPED,
+    REVERSED,
+    SAME,
+    TIME_FIRST,
+    Interface,
+    Link,
+)
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.units import pick
 
@@ -57,7 +67,7 @@ def _with_torch_values(value: Tensor, link: Link) -> Tensor:
 
 
 def arranged(value: Tensor, layout: str | None) -> Tensor:
-    if layout is None or layout == SAME:
+    if layout is None or layout in (SAME, RESHAPED):
         return value
     if layout == TIME_FIRST:
         return value.transpose(0, 1)
@@ -73,7 +83,13 @@ def without_unit_axes(shape: Shape) -> Shape:
 def expected_output(recorded: Tensor, link: Link, shape: Shape) -> Tensor:
     """What torch's output should be. It has that output's shape if only axes of size 1 differ."""
     expected = converted(recorded, link)
-    return expected.reshape(shape) if without_unit_axes(expected.shape) == without_unit_axes(shape) else expected
+    return expected.reshape(shape) if _fits(expected, link, shape) else expected
+
+
+def _fits(value: Tensor, link: Link, shape: Shape) -> bool:
+    if link.layout == RESHAPED:
+        return value.numel() == math.prod(shape)
+    return without_unit_axes(value.shape) == without_unit_axes(shape)
 
 
 def finished_output(recorded: Tensor, link: Link, actual: Tensor) -> Tensor:
@@ -82,7 +98,7 @@ def finished_output(recorded: Tensor, link: Link, actual: Tensor) -> Tensor:
         return actual
     shape = converted(recorded, replace(link, layout=SAME)).shape
     places = arranged(torch.arange(shape.numel(), device=actual.device).view(shape), link.layout)
-    if without_unit_axes(places.shape) != without_unit_axes(actual.shape):
+    if not _fits(places, link, actual.shape):
         return actual
     restored = actual.new_empty(actual.numel())
     restored[places.flatten()] = actual.flatten()

@@ -159,13 +159,16 @@ def _tensors(run: PatchedRun, name: str, link: Link) -> list[str]:
         entries = list(dict.fromkeys([*(value for value in entries if value not in behind), *earlier]))
     if entries == [output]:
         return entries
-    # The head may start with pooling or flattening. Of values of one shape only the last counts, or a missing
-    # activation would pass.
+    return [*last_of_each_shape(flow, entries), output]  # the head may start with pooling or flattening
+
+
+def last_of_each_shape(flow: Flow, values: list[str]) -> list[str]:
+    """Of these values and those before them, back to the last layers. An earlier one may lack an activation."""
     by_shape: dict[tuple[int, ...], str] = {}
-    for value in flow.upstream(entries):
+    for value in flow.upstream(values):
         if value in flow.shapes and value in flow.producer:
             by_shape.setdefault(flow.shapes[value], value)
-    return [*by_shape.values(), output]
+    return list(by_shape.values())
 
 
 def _is_in_head(flow: Flow, value: str, ignored: frozenset[str]) -> bool:
@@ -180,7 +183,7 @@ def _layouts(
     flow = run.subject.flow
     recorded = converted(flow.value(value), replace(link, layout=SAME))
     if link.layout:
-        if without_unit_axes(converted(flow.value(value), link).shape) == without_unit_axes(actual.shape):
+        if expected_output(flow.value(value), link, actual.shape).shape == actual.shape:
             yield link.layout, ""
         return
     rank, fed = recorded.ndim, {given.layout for given in run.feed.interface.inputs.values()}
@@ -201,5 +204,7 @@ def _layouts(
     fitting.sort(key=lambda layout: (shapes[layout] != actual.shape, layout == SAME))
     for layout in fitting:
         rivals = [other for other in fitting if other != SAME and other in fed and shapes[other] == actual.shape]
-        is_in_doubt = layout == SAME and any(not arranged(recorded, o).flatten().equal(recorded.flatten()) for o in rivals)
+        is_in_doubt = layout == SAME and any(
+            not arranged(recorded, o).flatten().equal(recorded.flatten()) for o in rivals
+        )
         yield layout, "is read with TensorFlow's axes, unlike the input" if is_in_doubt else ""

@@ -1,28 +1,40 @@
-"""Compare a torch model with a TensorFlow trace, layer by layer. Importing this imports torch."""
+"""Compare a torch model with a TensorFlow trace. Importing this imports torch.
+
+The interface is fixed first. Then the judge tries every probe. The layer check can only add faults to what it finds.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.text import some
+from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.frontends.trace import Trace
 from tf2torch.plan import Plan
 from tf2torch.plan.interface import Interface
+from tf2torch.replay.feed import Feed
 from tf2torch.replay.feeding import first_run
-from tf2torch.replay.flow import Flow
-from tf2torch.replay.subject import running
+from tf2torch.replay.links import checked_interface
+from tf2torch.replay.subject import Subject, running
 from tf2torch.replay.units import find_units
 from tf2torch.verification import weights
+from tf2torch.verification.causes import Guess
+from tf2torch.verification.causes.state import state_guesses
 from tf2torch.verification.diagnosis import Diagnoser
+from tf2torch.verification.interface import as_code, settle
+from tf2torch.verification.judge import Judge, Verdict
 from tf2torch.verification.layers import CheckedRun, LayerChecker, check, judge_layers, without_incomparable_layers
-from tf2torch.verification.outputs import judge_end_to_end
+from tf2torch.verification.outputs import output_findings, probe_result
+from tf2torch.verification.proposals import propose
 from tf2torch.verification.report import Finding, Report
 from tf2torch.verification.report.text import number
 from tf2torch.verification.swaps import Swap, undo_swaps
 from tf2torch.verification.tape import Tape
+
+_PROBES_DIAGNOSED = 3  # each may need a run of TensorFlow
 
 
 def compare(
@@ -37,49 +49,117 @@ def compare(
     """`model` is ours to change. `weights_from` says whose weights it holds, unless they are the plan's."""
     with running(model, checkpoint, trace) as subject:
         flow = subject.flow
+        declared = checked_interface(declared or Interface(), flow)
+        judge = Judge(model, trace, subject.epsilon, flow.device)
         units = find_units(model, plan.targets, flow)
         unmapped = weights.unmapped_weights(units, weights_from) if weights_from else {}
-        warnings = [*trace.graph.notes, *weights.default_value_warning(units), *_clip_warning(flow)]
+        warnings = [*trace.graph.notes, *weights.default_value_warning(units)]
         warnings += weights.momentum_warning(units, {flow.paths[p]: w.settings for p, w in trace.weights.items()})
 
-        run, checker = first_run(replace(subject, units=units), plan.ignored, LayerChecker)
-        first = checked = without_incomparable_layers(checker.result(run))
+        comparison = _Comparison(replace(subject, units=units), judge, plan, unmapped, checkpoint.location)
+        report, checked = comparison.report(declared)
+        proposal = None if report.agrees else propose(checked, declared)
+        if proposal and comparison.report(proposal)[0].agrees:
+            report.proposed_interface = proposal.as_yaml()
+    report.warnings = list(dict.fromkeys([*warnings, *report.warnings]))
+    report.strict, report.coverage = strict, trace.coverage
+    return report
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    subject: Subject
+    judge: Judge
+    plan: Plan
+    unmapped: Mapping[str, Guess]
+    source: str
+
+    def report(self, declared: Interface) -> tuple[Report, CheckedRun]:
+        """The report under these declarations, and the layer check of the first call."""
+        probes = self.subject.flow.trace.probes
+        run, checker = first_run(self.subject, self.plan.ignored, LayerChecker, declared)
+        checked, layers = self._check_layers(checker.result(run))
+        settled = settle(checked.run)
+        verdicts = [self.judge.verdict(probe, settled.feed) for probe in probes]
+        outputs = {pair.source: finding for pair, finding in checked.outputs.items()}
+
+        failed = [verdict for verdict in verdicts if verdict.failed and not verdict.probe.only_warns]
+        for verdict in failed[:_PROBES_DIAGNOSED]:
+            is_checked = verdict is verdicts[0] and verdict.failed_call == 0
+            if not is_checked and not _has_mismatch(layers, outputs):
+                self._diagnose(verdict, settled.feed, layers, outputs)
+        is_located = _has_mismatch(layers, outputs)
+        report = Report(
+            self.source,
+            type(self.subject.model).__name__,
+            list(layers.values()),
+            output_findings(settled.pairs, outputs, verdicts, declared, is_located),
+            settled.notes,
+            interface=as_code(settled.feed.interface),
+            conditions=settled.conditions,
+            probes=[probe_result(verdict) for verdict in verdicts],
+        )
+        report.failure = _failure(checked, failed, report, verdicts)
+        return report, checked
+
+    def _check_layers(self, first: CheckedRun) -> tuple[CheckedRun, dict[str, Finding]]:
+        first = checked = without_incomparable_layers(first)
         swaps: list[Swap] = []
         if first.has_faults:
-            if not unmapped:
+            if not self.unmapped:
                 checked, swaps = undo_swaps(first)
-            checked = check(checked.run.subject, run.feed, Diagnoser(Tape(model), unmapped))
-        run, outputs = checked.run, checked.outputs
+            checked = check(checked.run.subject, first.run.feed, Diagnoser(Tape(self.subject.model), self.unmapped))
         layers = {unit.name: finding for unit, finding in judge_layers(checked).items()}
         for swap in reversed(swaps):
-            swap.exchange_values()  # the end-to-end run is of the model as the mapping fills it
+            swap.exchange_values()  # the judge runs the model as the mapping fills it
             _blame(swap, first, layers)
-        failure = f"The torch model raised {type(run.failure).__name__}: {run.failure}" if run.failure else None
-        if not failure and all(pair.expected is None for pair in outputs):
-            failure = "The torch model returns nothing that can be compared with TensorFlow's outputs."
-        if not failure:
-            floors = {unit: layers[unit.name].floor for unit in run.called}
-            has_faults = any(layer.status == "mismatch" for layer in layers.values())
-            failure = judge_end_to_end(run, outputs, floors, has_faults)
+        return checked, layers
 
-    warnings += dict.fromkeys(filter(None, [run.feed.note, *(pair.note for pair in outputs)]))
-    return Report(
-        checkpoint.location,
-        type(model).__name__,
-        [*layers.values()],
-        [*outputs.values()],
-        warnings,
-        failure,
-        strict=strict,
-    )
+    def _diagnose(self, verdict: Verdict, feed: Feed, layers: dict[str, Finding], outputs: dict[str, Finding]) -> None:
+        """Run the layer check on a probe that failed, and add the faults that it finds."""
+        probe, call, model = verdict.probe, verdict.failed_call or 0, self.subject.model
+        for guess in state_guesses(self.judge.model) if call else ():
+            with guess.attempt():
+                if guess.layer in layers and not self.judge.verdict(probe, feed).failed:
+                    error = probe_result(verdict).error
+                    finding = replace(layers[guess.layer], status="mismatch", error=error, probe=probe.description)
+                    layers[guess.layer] = replace(finding, cause=guess.cause, fix=f"{guess.fix}.")
+                    return
+        trace, recorded = self.subject.flow.trace.in_full(probe, call), self.judge.recorded(probe, feed)
+        if trace is None or recorded is None:
+            return
+        subject = self.subject.for_trace(trace)
+        with keeping_state(model):
+            for inputs, _ in recorded[:call]:
+                feed.with_inputs(inputs, model).call(model)
+            checked, found = self._check_layers(check(subject, feed.with_inputs(recorded[call][0], model)))
+        found_outputs = {pair.source: finding for pair, finding in checked.outputs.items()}
+        for known, new in ((layers, found), (outputs, found_outputs)):
+            for name, finding in new.items():
+                if finding.status == "mismatch":
+                    known[name] = replace(finding, probe=probe.description)
 
 
-def _clip_warning(flow: Flow) -> list[str]:
-    clips = [op for op in flow.trace.ops if op.kind == "Relu6" and op.outputs[0] in flow.shapes]
-    unreached = [op.name for op in clips if not (flow.value(op.outputs[0]) == 6).any()]
-    if not unreached:
-        return []
-    return [f"No value reached the limit of ReLU6 at {some(unreached, 3)}, so a plain ReLU there would pass too."]
+def _has_mismatch(*tables: Mapping[str, Finding]) -> bool:
+    return any(finding.status == "mismatch" for table in tables for finding in table.values())
+
+
+def _failure(checked: CheckedRun, failed: list[Verdict], report: Report, verdicts: list[Verdict]) -> str | None:
+    """Why there is no verdict on the outputs, if so."""
+    if error := checked.run.failure:
+        return f"The torch model raised {type(error).__name__}: {error}"
+    for verdict in failed:
+        # A fault that was found, such as wrong padding, explains why some other size does not run.
+        is_first = verdict is verdicts[0] and not verdict.checks
+        if verdict.raised and (is_first or not any(finding.cause for finding in report.mismatches)):
+            where = "Left to itself" if is_first else f"On {verdict.probe.description}"
+            return f"{where}, the torch model raises {type(verdict.raised).__name__}: {verdict.raised}"
+    checks = [check for verdict in verdicts for call in verdict.checks for check in call.values()]
+    if not checks:
+        return "The torch model returns nothing that can be compared with TensorFlow's outputs."
+    if not any(check.expected.any() for check in checks) and not any(layer.status == "ok" for layer in report.layers):
+        return "TensorFlow's outputs are all zeros, which proves nothing. Try another --input."
+    return None
 
 
 def _blame(swap: Swap, before: CheckedRun, layers: dict[str, Finding]) -> None:

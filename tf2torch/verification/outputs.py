@@ -1,24 +1,23 @@
-"""Judge the model's outputs: first from the last patched layers on, and then end to end."""
+"""Findings for the model's outputs: from the last patched layers on, and from the judge's verdicts."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from tf2torch.plan.interface import Interface, Link
 from tf2torch.replay.measure import MARGIN, arrangements, difference_map, perturb, relative_error, tensors_in
 from tf2torch.replay.outputs import OutputPair, pair_outputs
-from tf2torch.replay.patched_run import PatchedRun, intercepting
-from tf2torch.replay.units import MappedModule
-from tf2torch.verification.diagnosis import Diagnoser
-from tf2torch.verification.report import Finding
+from tf2torch.replay.patched_run import PatchedRun
+from tf2torch.verification.diagnosis import Diagnoser, evidence
+from tf2torch.verification.judge import Verdict
+from tf2torch.verification.report import Finding, ProbeResult
+from tf2torch.verification.report.text import number
+from tf2torch.verification.tolerance import OutputCheck
 
-_END_TO_END_MARGIN = 3 * MARGIN  # over many layers, one sample of the noise says less about the next
 _NOT_REACHED = "the torch model did not get this far."
 
 
@@ -46,44 +45,69 @@ def _judge_output(run: PatchedRun, pair: OutputPair, diagnoser: Diagnoser | None
     return finding
 
 
-def judge_end_to_end(
-    run: PatchedRun,
-    outputs: Mapping[OutputPair, Finding],
-    floors: Mapping[MappedModule, float | None],
-    has_faults: bool,
-) -> str | None:
-    """Run the model untouched, and update the outputs' findings. Returns why it could not run, if so.
+def output_findings(
+    pairs: list[OutputPair],
+    patched: Mapping[str, Finding],
+    verdicts: list[Verdict],
+    declared: Interface,
+    is_located: bool,
+) -> list[Finding]:
+    """An output is right only if both the layer check and the judge say so. `is_located` says that a fault is known."""
+    findings = []
+    for pair in pairs:
+        finding = patched[pair.source]
+        if pair.link is not None and finding.status != "mismatch":
+            finding = _judged(pair, verdicts, is_located)
+        if pair.link is not None and pair.link.tensor and not declared.outputs.get(pair.source, Link()).tensor:
+            line = Link(tensor=pair.link.tensor).as_yaml()
+            reason = (
+                f"the mapping ignores its head. Declare that under `interface: outputs:` with {pair.source}: {line}"
+            )
+            findings += [replace(finding, source=pair.link.tensor), Finding("", pair.source, fix=reason)]
+        else:
+            findings.append(finding)
+    return findings
 
-    The floor is how far the outputs move when each layer is rounded differently.
-    """
-    subject, passed = run.subject, {pair: finding for pair, finding in outputs.items() if finding.status == "ok"}
 
-    def rounded_differently(unit: MappedModule, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output, floor = forward(*args, **kwargs), floors.get(unit) or subject.epsilon
-        if unit.has_units_inside or not isinstance(output, Tensor | tuple):
-            return output
-        return tree_map_only(
-            Tensor, lambda t: perturb(t, floor, len(unit.name)) if t.is_floating_point() else t, output
+def _judged(pair: OutputPair, verdicts: list[Verdict], is_located: bool) -> Finding:
+    finding = Finding(pair.name or "output", pair.source)
+    counted = (verdict for verdict in verdicts if not verdict.probe.only_warns)
+    checks = [(call[pair.source], verdict) for verdict in counted for call in verdict.checks]
+    if not checks:
+        return replace(finding, fix=_NOT_REACHED)
+    wrong = [(check, verdict) for check, verdict in checks if not check.agrees]
+    check, verdict = wrong[0] if wrong else max(checks, key=lambda found: found[0].error)
+    finding.status, finding.error, finding.floor = "mismatch" if wrong else "ok", check.error, check.floor
+    if wrong and not is_located:
+        finding.cause, finding.probe = "unknown", verdict.probe.description
+        finding.fix = f"no layer is wrong alone, but the model as a whole differs. {_evidence(check)}"
+        finding.difference, finding.axes = difference_map(
+            check.actual.double() if check.is_discrete else check.actual, check.expected, check.actual.ndim == 4
         )
+    return finding
 
-    try:
-        with torch.random.fork_rng(devices=[]):  # so that active dropout is not taken for rounding
-            plain = dict(tensors_in(run.feed.call(subject.model)))
-        with intercepting(subject.units, rounded_differently):
-            moved = dict(tensors_in(run.feed.call(subject.model)))
-    except Exception as error:
-        for finding in passed.values():
-            finding.status, finding.fix = "unchecked", _NOT_REACHED
-        return f"Left to itself, the torch model raises {type(error).__name__}: {error}"
-    for pair, finding in passed.items():
-        assert pair.expected is not None
-        actual = pair.finish(plain[pair.name])
-        noise = relative_error(pair.finish(moved[pair.name]), actual)
-        finding.floor = max(finding.floor or 0, noise if math.isfinite(noise) else 0)
-        finding.error = relative_error(actual, pair.expected)
-        if finding.error > _END_TO_END_MARGIN * finding.floor:
-            finding.status = "mismatch"
-            if not has_faults:
-                finding.cause = "unknown"
-                finding.fix = "every layer agrees alone, but the model as a whole does not. Look at what is unchecked."
-    return None
+
+def _evidence(check: OutputCheck) -> str:
+    if place := check.wrong_slice:
+        return f"The values at index {place[1]} of axis {place[0]} are wrong, and small beside the others."
+    return evidence(check.actual, check.expected)
+
+
+def probe_result(verdict: Verdict) -> ProbeResult:
+    probe, call = verdict.probe, verdict.failed_call
+    if not verdict.was_run:
+        reason = "the trace lacks its inner tensors, which the interface needs. Verify without --trace."
+        return ProbeResult(probe.description, "unchecked", detail=reason)
+    error = max((check.error for checks in verdict.checks for check in checks.values()), default=None)
+    if call is None:
+        return ProbeResult(probe.description, "unchecked" if error is None else "ok", error)
+    if call == len(verdict.checks):
+        detail = f"the torch model raises {type(verdict.raised).__name__}: {verdict.raised}"
+    else:
+        name, check = next((name, check) for name, check in verdict.checks[call].items() if not check.agrees)
+        detail = f"{name} is off by {number(check.error)}"
+        if check.actual.shape != check.expected.shape:
+            detail = f"{name} has the shape {tuple(check.actual.shape)}, not {tuple(check.expected.shape)}"
+    if len(probe.calls) > 1:
+        detail = f"in call {call + 1}, {detail}"
+    return ProbeResult(probe.description, "warning" if probe.only_warns else "mismatch", error, detail)

@@ -32,10 +32,11 @@ class Finding:
     place: Literal["layer", "input"] = "layer"  # "input": the layer is sound, and what feeds it is not
     difference: list[list[float]] | None = field(default=None, repr=False)  # at most 64 × 64; rows are `axes[0]`
     axes: tuple[str, str] = ("height", "width")
+    probe: str = ""  # the one that showed the fault, unless the first call did
 
     def as_json(self) -> dict[str, Any]:
         finite = {"error": _finite(self.error), "floor": _finite(self.floor)}
-        names = ("name", "source", "kind", "status", "cause", "fix", "place")
+        names = ("name", "source", "kind", "status", "cause", "fix", "place", "probe")
         return {**{name: getattr(self, name) for name in names}, **finite}
 
 

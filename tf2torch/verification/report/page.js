@@ -1,5 +1,5 @@
 const [words, wanted, shown] = ["words", "status", "shown"].map((id) => document.getElementById(id));
-const rows = [...document.querySelectorAll("tbody tr")];
+const rows = [...document.querySelectorAll("#layers tbody tr")];
 
 function filter() {
   const terms = words.value.toLowerCase().split(/\s+/);

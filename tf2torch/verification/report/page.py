@@ -5,22 +5,28 @@ from __future__ import annotations
 import base64
 import hashlib
 import math
+from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
 from tf2torch.common.text import printable, some
 from tf2torch.verification.report import Finding, Report
-from tf2torch.verification.report.text import number, verdict
+from tf2torch.verification.report.text import PROPOSAL, coverage_summary, grouped, heading, number, remarks, verdict
+
+if TYPE_CHECKING:
+    from tf2torch.frontends.trace import Choice
 
 _MAX_CARDS = 40
+_PROBE_CLASSES = {"warning": "unchecked"}
 
 
 def as_page(report: Report) -> str:
     style, script = ((files(__package__) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    faults = [finding for finding in report.mismatches if finding.cause]
+    faults = grouped([finding for finding in report.mismatches if finding.cause])
     following = some(finding.name for finding in report.mismatches if not finding.cause)
-    remarks = [*filter(None, [report.failure, following and f"Wrong as a result: {following}."]), *report.warnings]
+    notes = [*([f"Wrong as a result: {following}."] if following else []), *remarks(report)]
     more = f"<p>{len(faults) - _MAX_CARDS:,} more are in the table.</p>" if len(faults) > _MAX_CARDS else ""
     rows = [_row(f"layer-{at}", str(at + 1), layer) for at, layer in enumerate(report.layers)]
     rows += [_row(f"output-{at}", "output", output) for at, output in enumerate(report.outputs)]
@@ -33,7 +39,8 @@ def as_page(report: Report) -> str:
 <h1 class="{"ok" if report.ok else "mismatch"}">{_text(verdict(report))}</h1>
 <p class="quiet">{_text(report.model)} against {_text(report.source)}</p>
 {"".join(map(_card, faults[:_MAX_CARDS]))}{more}
-{"".join(f'<p class="warning">{_text(remark)}</p>' for remark in remarks)}
+{"".join(f'<p class="warning">{_text(remark)}</p>' for remark in notes)}
+{_interface(report)}{_probes(report)}{_coverage(report)}
 <h2>Error by depth</h2>
 <p class="quiet">Each layer alone, on TensorFlow's input. The line is what rounding alone gives.</p>
 {error_chart(report.layers)}
@@ -42,7 +49,7 @@ def as_page(report: Report) -> str:
 <select id="status" aria-label="Status"><option value="">any status</option>
 <option>mismatch</option><option>unchecked</option><option>ok</option></select>
 <span id="shown" class="quiet"></span></p>
-<table><thead><tr><th>#<th>torch<th>kind<th>status<th>error<th>floor<th>cause<th>TensorFlow</thead>
+<table id="layers"><thead><tr><th>#<th>torch<th>kind<th>status<th>error<th>floor<th>cause<th>TensorFlow</thead>
 <tbody>{"".join(rows)}</tbody></table>
 <script>{script}</script></body></html>
 """
@@ -58,13 +65,62 @@ def _text(value: str | None) -> str:
     return escape(printable(value or ""))
 
 
-def _card(finding: Finding) -> str:
+def _code(lines: Iterable[str]) -> str:
+    return "<pre>" + "\n".join(map(_text, lines)) + "</pre>"
+
+
+def _interface(report: Report) -> str:
+    if not report.interface:
+        return ""
+    caption = "The call that was judged. Names stand for TensorFlow's values."
+    section = f'<h2>Interface</h2><p class="quiet">{caption}</p>{_code(report.interface)}'
+    if report.proposed_interface:
+        section += f"<p>{PROPOSAL}</p>{_code(report.proposed_interface.splitlines())}"
+    return section
+
+
+def _probes(report: Report) -> str:
+    if not report.probes:
+        return ""
+    rows = "".join(
+        f'<tr><td>{_text(probe.description)}<td class="{_PROBE_CLASSES.get(probe.status, probe.status)}">{probe.status}'
+        f"<td>{number(probe.error)}<td>{_text(probe.detail)}</tr>\n"
+        for probe in report.probes
+    )
+    return (
+        '<h2>Probes</h2><p class="quiet">The untouched model against TensorFlow, from input to output.</p>'
+        f"<table><thead><tr><th>probe<th>status<th>error<th></thead><tbody>{rows}</tbody></table>"
+    )
+
+
+def _coverage(report: Report) -> str:
+    if not report.coverage:
+        return ""
+    missed = [choice for choice in report.coverage if not choice.is_covered]
+    covered = [choice for choice in report.coverage if choice.is_covered]
+    section = f"<h2>Coverage</h2><p>{coverage_summary(report)}</p>{_choices(missed) if missed else ''}"
+    if covered:
+        section += f"<details><summary>{len(covered):,} covered</summary>{_choices(covered)}</details>"
+    return section
+
+
+def _choices(choices: list[Choice]) -> str:
+    rows = "".join(
+        f'<tr><td>{_text(choice.op)}<td>{_text(choice.description)}<td class="ok">{_text(some(choice.taken, 8))}'
+        f'<td class="unchecked">{_text(some(choice.missed, 8))}</tr>\n'
+        for choice in choices
+    )
+    return f"<table><thead><tr><th>op<th>choice<th>tried<th>not tried</thead><tbody>{rows}</tbody></table>"
+
+
+def _card(group: list[Finding]) -> str:
+    finding = group[0]
     cause = _text(finding.cause) + (", before this layer" if finding.place == "input" else "")
     error = (
         "no finite error" if finding.error is None or math.isinf(finding.error) else f"error {number(finding.error)}"
     )
     return (
-        f'<section class="card"><div><h2>{_text(finding.name)}: {cause}</h2><p>{_text(finding.fix)}</p>'
+        f'<section class="card"><div><h2>{_text(heading(group))}: {cause}</h2><p>{_text(finding.fix)}</p>'
         f'<p class="quiet">{error}, floor {number(finding.floor)} · {_text(finding.source)}</p></div>'
         f"{difference_map(finding)}</section>"
     )
