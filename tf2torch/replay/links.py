@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-import einops
 import torch
+from einops import EinopsError
+from einops.layers.torch import Rearrange
 from torch import Tensor
 
 from tf2torch.common.boxes import Shape
@@ -37,7 +38,7 @@ def converted(value: Tensor, link: Link) -> Tensor:
     """TensorFlow's value, with torch's channels, range and axes."""
     try:
         return arranged(_with_torch_values(value, link), link.layout)
-    except (einops.EinopsError, IndexError, RuntimeError) as error:
+    except (EinopsError, IndexError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1].strip()
         raise Tf2TorchError(
             f"{link.where or 'The interface'}: {link.as_yaml()} does not fit TensorFlow's value of shape "
@@ -73,7 +74,8 @@ def arranged(value: Tensor, layout: str | None) -> Tensor:
         return value.transpose(0, 1)
     if layout in (CHANNELS_FIRST, CHANNELS_AFTER_TIME):
         return value.movedim(-1, 1 if layout == CHANNELS_FIRST else 2)
-    return einops.rearrange(value, layout)
+    rearranged: Tensor = Rearrange(layout)(value)  # the function would import every framework that it finds
+    return rearranged
 
 
 def without_unit_axes(shape: Shape) -> Shape:
