@@ -234,14 +234,10 @@ def _forms(subject: Subject, name: str, declared: Link, ignored: Collection[Stor
     if not (declared.tensor or declared.scale or declared.offset):
         after = _preprocessed(subject, tensor, reached, ignored)
         links[:0] = [(replace(declared, tensor=value), _PREPROCESSED) for value in after[-1:]]
-    if (
-        first
-        and first[0].inputs
-        and declared.channels is None
-        and pick(flow.value(tensor), first[0].inputs) is not None
-    ):
+    channels = first[0].inputs if first and declared.channels is None else None
+    if channels and pick(flow.value(tensor), channels) is not None:
         note = f"The mapping reorders the input channels of {first[0].name}, so the torch model was fed them so."
-        links[:0] = [(replace(link, channels=tuple(first[0].inputs)), note) for link, _ in links]
+        links[:0] = [(replace(link, channels=tuple(channels)), note) for link, _ in links]
 
     for link, note in links:
         recorded = flow.value(link.tensor or tensor)

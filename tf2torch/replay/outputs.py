@@ -61,7 +61,7 @@ def pair_outputs(run: PatchedRun) -> list[OutputPair]:
         taken = {pair.name for pair in pairs.values()}
         free = [pair for pair in options[name] if name in reserved or pair.name in set(unclaimed) - taken]
         close = [pair for pair in options[name] if pair.error < _CLOSE]
-        if candidates := [pair for pair in close if pair in free] or (close if not free else free):
+        if candidates := [pair for pair in close if pair in free] or free or close:
             pairs[name] = min(candidates, key=_rank)
 
     # If both models have as many outputs left, those were meant to agree, whatever their shapes.
@@ -204,7 +204,6 @@ def _layouts(
     fitting.sort(key=lambda layout: (shapes[layout] != actual.shape, layout == SAME))
     for layout in fitting:
         rivals = [other for other in fitting if other != SAME and other in fed and shapes[other] == actual.shape]
-        is_in_doubt = layout == SAME and any(
-            not arranged(recorded, o).flatten().equal(recorded.flatten()) for o in rivals
-        )
+        readings = (arranged(recorded, rival).flatten() for rival in rivals)
+        is_in_doubt = layout == SAME and not all(reading.equal(recorded.flatten()) for reading in readings)
         yield layout, "is read with TensorFlow's axes, unlike the input" if is_in_doubt else ""

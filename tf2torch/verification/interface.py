@@ -85,11 +85,9 @@ def _value(name: str, link: Link) -> str:
         listed = [*map(str, link.channels)]
         code += f"[..., [{', '.join(listed if len(listed) <= _LISTED else [*listed[:3], '…', listed[-1]])}]]"
     if link.scale or link.offset:
-        terms = [
-            f" * {_numbers(link.scale)}" if link.scale else "",
-            f" + {_numbers(link.offset)}" if link.offset else "",
-        ]
-        code = f"({code}{''.join(terms).replace('+ -', '- ')})"
+        scaled = f" * {_numbers(link.scale)}" if link.scale else ""
+        shifted = f" + {_numbers(link.offset)}".replace("+ -", "- ") if link.offset else ""
+        code = f"({code}{scaled}{shifted})"
     if link.adds:
         code += _ACTIVATION_CODE[link.adds]
     layout = link.layout or SAME

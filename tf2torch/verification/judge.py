@@ -1,4 +1,4 @@
-"""The judge calls a fresh copy of the untouched model on a probe, through a fixed interface. It searches for nothing."""
+"""The judge calls a fresh copy of the untouched model on a probe, through a fixed interface. It does no searching."""
 
 from __future__ import annotations
 
@@ -54,11 +54,13 @@ class Judge:
         links, inputs = feed.interface.outputs, [given for given, _ in recorded]
         results, raised = self._run(feed, inputs)
         verdict = Verdict(probe, raised=raised)
-        for result, (_, outputs) in zip(results, recorded, strict=False):
+        for call, result, (_, outputs) in zip(probe.calls, results, recorded, strict=False):
             checks = {}
             for name, value in outputs.items():
                 actual = finished_output(value, links[name], result[name])
-                checks[name] = OutputCheck(actual, expected_output(value, links[name], actual.shape), self._epsilon)
+                expected = expected_output(value, links[name], actual.shape)
+                quantisation = 0 if links[name].tensor else call.floors.get(name, 0)
+                checks[name] = OutputCheck(actual, expected, self._epsilon, quantisation)
             verdict.checks.append(checks)
 
         # Rounding is measured only where the outputs are too far apart to pass without it.

@@ -16,7 +16,7 @@ from tf2torch.verification.diagnosis import Diagnoser, evidence
 from tf2torch.verification.judge import Verdict
 from tf2torch.verification.report import Finding, ProbeResult
 from tf2torch.verification.report.text import number
-from tf2torch.verification.tolerance import OutputCheck
+from tf2torch.verification.tolerance import QUANTISED_MARGIN, OutputCheck
 
 _NOT_REACHED = "the torch model did not get this far."
 
@@ -35,6 +35,9 @@ def _judge_output(run: PatchedRun, pair: OutputPair, diagnoser: Diagnoser | None
         floor = diagnoser.floor_between(actual, epsilon)
     if pair.finish is not Tensor.detach:
         floor = max(floor, relative_error(pair.finish(perturb(actual, epsilon)), pair.finish(actual)))
+    if pair.value == flow.trace.graph.outputs.get(pair.source):
+        quantisation = max(call.floors.get(pair.source, 0) for call in flow.trace.probes[0].calls)
+        floor = max(floor, QUANTISED_MARGIN / MARGIN * quantisation)
     finding = Finding(pair.name or "output", pair.source, error=pair.error, floor=floor)
     finding.status = "ok" if pair.error <= MARGIN * floor else "mismatch"
     if finding.status == "mismatch" and diagnoser:
@@ -60,9 +63,7 @@ def output_findings(
             finding = _judged(pair, verdicts, is_located)
         if pair.link is not None and pair.link.tensor and not declared.outputs.get(pair.source, Link()).tensor:
             line = Link(tensor=pair.link.tensor).as_yaml()
-            reason = (
-                f"the mapping ignores its head. Declare that under `interface: outputs:` with {pair.source}: {line}"
-            )
+            reason = f"the mapping ignores its head. To declare that, add `{pair.source}: {line}` to the interface."
             findings += [replace(finding, source=pair.link.tensor), Finding("", pair.source, fix=reason)]
         else:
             findings.append(finding)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tf2torch.replay.measure import MARGIN, relative_error
 
 _MARGIN = 3 * MARGIN  # over many layers, one sample of the noise says less about the next
+QUANTISED_MARGIN = 2  # a right port is the float model, so its error is the floor itself
 _MAX_TOLERANCE = 0.25
 
 
@@ -19,14 +20,16 @@ class OutputCheck:
     The floor is measured on the torch model, which may be wrong, so the tolerance has a limit that no model moves.
     """
 
-    def __init__(self, actual: Tensor, expected: Tensor, epsilon: float) -> None:
+    def __init__(self, actual: Tensor, expected: Tensor, epsilon: float, quantisation: float = 0) -> None:
+        """`quantisation` is how far a quantised source is from its own float model."""
         self.actual, self.expected = actual, expected
-        self.is_discrete = not any(t.is_floating_point() or t.is_complex() for t in (actual, expected))
+        are_integers = not any(t.is_floating_point() or t.is_complex() for t in (actual, expected))
+        self.is_discrete, self._quantisation = are_integers and not quantisation, quantisation
         self.error = self._distance(actual, expected)
-        self.floor = 0.0 if self.is_discrete else 2 * epsilon
+        self.floor = 0.0 if self.is_discrete else max(2 * epsilon, quantisation)
         self.limit = min(MARGIN * math.sqrt(epsilon), _MAX_TOLERANCE)
         self._slice_errors = self._slice_tolerances = torch.zeros(0)
-        if 0 < self.error <= self.limit and not self.is_discrete:
+        if 0 < self.error <= self.limit and not self.is_discrete and not quantisation:
             self._slice_errors, sizes = _slice_sizes(actual - expected), _slice_sizes(expected)
             # Functions such as erf and tanh are exact only to an epsilon of 1. A value that is zero on one side may
             # be what is left of large ones on the other.
@@ -53,6 +56,8 @@ class OutputCheck:
 
     @property
     def agrees(self) -> bool:
+        if self.error <= QUANTISED_MARGIN * self._quantisation:
+            return True
         return self.error <= min(_MARGIN * self.floor, self.limit) and self.wrong_slice is None
 
     @property

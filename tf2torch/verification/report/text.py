@@ -124,10 +124,8 @@ def remarks(report: Report) -> list[str]:
     if not report.ok and report.agrees:
         found += [f"Condition: {condition}. Declare it under `interface:`." for condition in report.conditions]
     if report.agrees:
-        differing = (probe for probe in report.probes if probe.status == "warning")
-        found += [
-            f"Warning: On {probe.description}, {probe.detail}. A sound port may differ there." for probe in differing
-        ]
+        for probe in (probe for probe in report.probes if probe.status == "warning"):
+            found.append(f"Warning: On {probe.description}, {probe.detail}. A sound port may differ there.")
     return list(dict.fromkeys([*found, *(f"Warning: {warning}" for warning in report.warnings)]))
 
 
