@@ -9,6 +9,7 @@ from torch import nn
 
 import tf2torch
 from tests.support import randomise, write_mapping
+from tf2torch.frontends.trace import Trace
 
 
 class Port(nn.Module):
@@ -28,10 +29,11 @@ class TwoInputs(Port):
 
 
 class Source:
-    def __init__(self, folder, model, rules, layers, **recording):
+    def __init__(self, folder, model, rules, layers):
         self.folder, self.rules, self.layers = folder, rules, layers
         randomise(model, np.random.default_rng(0)).save(str(folder / "m.keras"))
-        tf2torch.record(folder / "m.keras", folder / "m.trace", **recording)
+        tf2torch.record(folder / "m.keras", folder / "m.trace")
+        self.first_batch = len(next(iter(Trace(folder / "m.trace").probes[0].calls[0].inputs.values())))
 
     def verify(self, calls, more="", kind=Port, **options):
         mapping = write_mapping(self.folder, f"rules: [{self.rules}]\n{more}")
@@ -144,7 +146,7 @@ def test_a_head_that_the_mapping_ignores_is_unchecked_until_it_is_declared(class
 
 
 def test_a_fault_that_only_a_later_probe_shows_is_found_and_located(classifier):
-    report = classifier.verify(lambda self, x: whole(self, x if len(x) != 3 else x.flip(0)))
+    report = classifier.verify(lambda self, x: whole(self, x if len(x) == classifier.first_batch else x.flip(2)))
     assert (report.ok, report.probes[0].status, report.mismatches[0].name) == (False, "ok", "c"), str(report)
     assert report.mismatches[0].probe in [probe.description for probe in report.probes if probe.status == "mismatch"]
 

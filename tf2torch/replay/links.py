@@ -38,8 +38,10 @@ def converted(value: Tensor, link: Link) -> Tensor:
     """TensorFlow's value, with torch's channels, range and axes."""
     try:
         return arranged(_with_torch_values(value, link), link.layout)
-    except (EinopsError, IndexError, RuntimeError) as error:
+    except (EinopsError, LookupError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1].strip()
+        if isinstance(error, KeyError):  # einops has no recipe for this rank
+            reason = "The pattern has another number of axes."
         raise Tf2TorchError(
             f"{link.where or 'The interface'}: {link.as_yaml()} does not fit TensorFlow's value of shape "
             f"{tuple(value.shape)}. {reason}"

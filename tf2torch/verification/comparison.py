@@ -50,7 +50,7 @@ def compare(
     with running(model, checkpoint, trace) as subject:
         flow = subject.flow
         declared = checked_interface(declared or Interface(), flow)
-        judge = Judge(model, trace, subject.epsilon, flow.device)
+        judge = Judge(subject)
         units = find_units(model, plan.targets, flow)
         unmapped = weights.unmapped_weights(units, weights_from) if weights_from else {}
         warnings = [*trace.graph.notes, *weights.default_value_warning(units)]

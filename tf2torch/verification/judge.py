@@ -17,6 +17,7 @@ from tf2torch.plan.interface import WHOLE, Link
 from tf2torch.replay.feed import Feed
 from tf2torch.replay.links import expected_output, finished_output
 from tf2torch.replay.measure import MARGIN, perturb, tensors_in
+from tf2torch.replay.subject import Subject
 from tf2torch.verification.tolerance import OutputCheck
 
 _NOISE_SAMPLES = 3
@@ -43,9 +44,10 @@ class Verdict:
 class Judge:
     """Make it before anything runs the model. It keeps a copy, which shares the trainable weights."""
 
-    def __init__(self, model: nn.Module, trace: Trace, epsilon: float, device: torch.device) -> None:
-        self.model = _fresh_copy(model)
-        self._original, self._trace, self._epsilon, self._device = model, trace, epsilon, device
+    def __init__(self, subject: Subject) -> None:
+        self.model, self._original = _fresh_copy(subject.model), subject.model
+        self._trace, self._epsilon, self._device = subject.flow.trace, subject.epsilon, subject.flow.device
+        self._summing_error = subject.flow.summing_error(self._trace.ops)  # TensorFlow's own, in long sums
 
     def verdict(self, probe: Probe, feed: Feed) -> Verdict:
         recorded = self.recorded(probe, feed)
@@ -60,7 +62,7 @@ class Judge:
                 actual = finished_output(value, links[name], result[name])
                 expected = expected_output(value, links[name], actual.shape)
                 quantisation = 0 if links[name].tensor else call.floors.get(name, 0)
-                checks[name] = OutputCheck(actual, expected, self._epsilon, quantisation)
+                checks[name] = OutputCheck(actual, expected, self._epsilon, quantisation, self._summing_error)
             verdict.checks.append(checks)
 
         # Rounding is measured only where the outputs are too far apart to pass without it.

@@ -29,7 +29,8 @@ def _judge_output(run: PatchedRun, pair: OutputPair, diagnoser: Diagnoser | None
     if pair.expected is None:
         reason = "the torch model returns nothing that corresponds to it." if run.is_complete else _NOT_REACHED
         return Finding("", pair.source, fix=reason)
-    actual, flow, epsilon = dict(tensors_in(run.output))[pair.name], run.subject.flow, run.subject.epsilon
+    actual, flow = dict(tensors_in(run.output))[pair.name], run.subject.flow
+    epsilon = max(run.subject.epsilon, flow.summing_error(flow.ops_before([pair.value])))
     floor = 2 * epsilon
     if diagnoser and pair.error > MARGIN * floor:
         floor = diagnoser.floor_between(actual, epsilon)

@@ -20,13 +20,15 @@ class OutputCheck:
     The floor is measured on the torch model, which may be wrong, so the tolerance has a limit that no model moves.
     """
 
-    def __init__(self, actual: Tensor, expected: Tensor, epsilon: float, quantisation: float = 0) -> None:
-        """`quantisation` is how far a quantised source is from its own float model."""
+    def __init__(
+        self, actual: Tensor, expected: Tensor, epsilon: float, quantisation: float = 0, floor: float = 0
+    ) -> None:
+        """`quantisation` is how far a quantised source is from its own float model. `floor` is known beforehand."""
         self.actual, self.expected = actual, expected
         are_integers = not any(t.is_floating_point() or t.is_complex() for t in (actual, expected))
         self.is_discrete, self._quantisation = are_integers and not quantisation, quantisation
         self.error = self._distance(actual, expected)
-        self.floor = 0.0 if self.is_discrete else max(2 * epsilon, quantisation)
+        self.floor = 0.0 if self.is_discrete else max(2 * epsilon, quantisation, floor)
         self.limit = min(MARGIN * math.sqrt(epsilon), _MAX_TOLERANCE)
         self._slice_errors = self._slice_tolerances = torch.zeros(0)
         if 0 < self.error <= self.limit and not self.is_discrete and not quantisation:
