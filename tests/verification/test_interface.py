@@ -194,6 +194,7 @@ def changed(change):
 def test_a_transposed_output_fails(frames, change):
     report = frames.verify(changed(change), kind=TwoInputs)
     assert str(report).startswith("FAILED at the output")
+    assert [finding.cause for finding in report.mismatches] == ["layout"]
 
 
 @pytest.mark.parametrize(

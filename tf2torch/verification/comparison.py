@@ -35,6 +35,10 @@ from tf2torch.verification.swaps import Swap, undo_swaps
 from tf2torch.verification.tape import Tape
 
 _PROBES_DIAGNOSED = 3  # each may need a run of TensorFlow
+_OTHER_SIZE = (
+    "That is for this size: TensorFlow's padding depends on the size, as that of tf2torch.nn's Same layers does. "
+    "If the port is meant for one size only, pass --input-shape."
+)
 
 
 def compare(
@@ -137,7 +141,8 @@ class _Comparison:
         for known, new in ((layers, found), (outputs, found_outputs)):
             for name, finding in new.items():
                 if finding.status == "mismatch":
-                    known[name] = replace(finding, probe=probe.description)
+                    fix = f"{finding.fix} {_OTHER_SIZE}" if finding.cause == "padding" else finding.fix
+                    known[name] = replace(finding, fix=fix, probe=probe.description)
 
 
 def _has_mismatch(*tables: Mapping[str, Finding]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from tf2torch.plan.interface import Interface, Link
 from tf2torch.replay.measure import MARGIN, arrangements, difference_map, perturb, relative_error, tensors_in
 from tf2torch.replay.outputs import OutputPair, pair_outputs
 from tf2torch.replay.patched_run import PatchedRun
-from tf2torch.verification.diagnosis import Diagnoser, evidence
+from tf2torch.verification.diagnosis import Diagnoser, Diagnosis, evidence
 from tf2torch.verification.judge import Verdict
 from tf2torch.verification.report import Finding, ProbeResult
 from tf2torch.verification.report.text import number
@@ -42,8 +43,12 @@ def _judge_output(run: PatchedRun, pair: OutputPair, diagnoser: Diagnoser | None
     finding = Finding(pair.name or "output", pair.source, error=pair.error, floor=floor)
     finding.status = "ok" if pair.error <= MARGIN * floor else "mismatch"
     if finding.status == "mismatch" and diagnoser:
-        options = [pair.expected, *islice(arrangements(flow.value(pair.value), actual.shape, True), 2)]
-        found = diagnoser.between_layers(actual, options, flow, [pair.value], floor)
+        others = partial(arrangements, flow.value(pair.value), actual.shape, True)
+        if any(relative_error(actual, other) <= MARGIN * floor for other in others()):
+            found = Diagnosis("layout", "it holds TensorFlow's values, but with axes that are exchanged or merged.")
+        else:
+            options = [pair.expected] if pair.expected.shape == actual.shape else [pair.expected, *islice(others(), 2)]
+            found = diagnoser.between_layers(actual, options, flow, [pair.value], floor)
         finding.place, finding.cause, finding.fix = "input", found.cause, found.fix
         finding.difference, finding.axes = difference_map(actual, pair.expected, actual.ndim == 4)
     return finding

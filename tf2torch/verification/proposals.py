@@ -139,7 +139,8 @@ def _output_link(run: PatchedRun, pair: OutputPair, declared: Link) -> Link | No
         if pair.link.channels is not None and not is_paired:
             break
         usual = [pair.link.layout] if is_paired else [SAME, CHANNELS_FIRST][: 1 + (recorded.ndim > 2)]
-        others = [*_patterns(recorded.shape, actual.shape), RESHAPED] if pair.link.channels is None else []
+        patterns = sorted(_patterns(recorded.shape, actual.shape), key=lambda pattern: pattern.count("("))
+        others = [*patterns, RESHAPED] if pair.link.channels is None else []
         for layout in chain(usual, others):
             for ending in endings if recorded.is_floating_point() else endings[:1]:
                 link = replace(ending, layout=layout, channels=pair.link.channels)
