@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tf2torch.api.load_into import load_into
     from tf2torch.api.load_optimizer import load_optimizer
     from tf2torch.api.migrate import migrate
+    from tf2torch.api.port import port
     from tf2torch.api.read import read
     from tf2torch.api.record import record
     from tf2torch.api.summary import Summary
@@ -42,6 +43,7 @@ __all__ = [
     "load_into",
     "load_optimizer",
     "migrate",
+    "port",
     "read",
     "record",
     "resume_exactly",
@@ -62,6 +64,7 @@ _HOMES = {
     "load_optimizer": "api.load_optimizer",
     "resume_exactly": "optimizers.hooks",
     "migrate": "api.migrate",
+    "port": "api.port",
     "read": "api.read",
     "record": "api.record",
 }

@@ -13,7 +13,7 @@ from typing import NoReturn
 from tf2torch import __version__
 from tf2torch.cli.terminal import FAILURES, report_failure, sturdy, warn
 
-_COMMANDS = ("tree", "map", "migrate", "verify", "record", "diff", "mappings", "demo", "completion")
+_COMMANDS = ("port", "tree", "map", "migrate", "verify", "record", "diff", "mappings", "demo", "completion")
 
 
 def make_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:

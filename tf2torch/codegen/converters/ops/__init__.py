@@ -1,0 +1,1 @@
+"""Converters of TensorFlow's ops."""

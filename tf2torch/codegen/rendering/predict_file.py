@@ -1,0 +1,56 @@
+"""The text of predict.py."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tf2torch.codegen.rendering.formatting import formatted
+from tf2torch.codegen.syntax import Code, code, method, source, subscript
+from tf2torch.codegen.translation import Translation
+from tf2torch.codegen.values import Value
+
+_TEMPLATE = '''"""A stand-in for the TensorFlow model: NumPy arrays in and out, with TensorFlow's names and layouts."""
+
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+import torch
+
+from model import load
+
+model = cache(load)
+
+
+@torch.no_grad()
+def predict(inputs: Mapping[str, np.ndarray]{or_alone}) -> dict[str, np.ndarray]:
+{body}
+'''
+
+
+def predict_file(translation: Translation, arguments: Mapping[str, str]) -> str:
+    inputs, outputs, lines = translation.inputs, translation.outputs, []
+    if len(inputs) == 1:
+        lines += ["if not isinstance(inputs, Mapping):", f"    inputs = {{{next(iter(inputs))!r}: inputs}}"]
+    lines += [f"{arguments[name]} = {source(_to_torch(name, value))}" for name, value in inputs.items()]
+    lines.append(f"outputs = model()({', '.join(arguments.values())})")
+    returned = code("outputs")
+    arrays = {
+        name: _to_numpy(subscript(returned, name) if len(outputs) > 1 else returned, value)
+        for name, value in outputs.items()
+    }
+    lines.append(f"return {source(code('arrays', arrays=arrays))}")
+    body = "\n".join(f"    {line}" for line in lines)
+    return formatted(_TEMPLATE.format(or_alone=" | np.ndarray" if len(inputs) == 1 else "", body=body))
+
+
+def _to_torch(name: str, value: Value) -> Code:
+    tensor = code("torch.from_numpy(np.array(inputs[name], dtype))", name=name, dtype=value.dtype)
+    return method(tensor, "permute", *value.order) if value.permuted else tensor
+
+
+def _to_numpy(tensor: Code, value: Value) -> Code:
+    if value.permuted:
+        tensor = method(tensor, "permute", *map(value.order.index, range(value.rank)))
+    array = method(tensor, "numpy")
+    return method(array, "astype", value.dtype) if "int" in value.dtype else array
