@@ -5,6 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 import torch
 from keras import layers as L
@@ -228,6 +229,60 @@ def test_tensorflows_own_rounding_in_a_long_sum_is_no_fault(tmp_path):
 
     assert_right(verify(1))
     assert faults(verify(1.01)) == [("b", "input")]
+
+
+def test_a_loop_written_with_linear_layers(tmp_path):
+    original = Original(tmp_path, normal(2, 5, 4), L.SimpleRNN(4, name="rnn"), L.Dense(2, name="fc"))
+    mapping = write_mapping(
+        tmp_path,
+        """
+        rules:
+          - {from: rnn/kernel, to: now.weight, rearrange: i o -> o i}
+          - {from: rnn/bias, to: now.bias}
+          - {from: rnn/recurrent_kernel, to: past.weight, rearrange: i o -> o i}
+          - {from: fc, to: fc, layer: dense}
+        """,
+    )
+
+    def verify(activation=torch.tanh, finish=torch.clone):
+        def code(net, x):
+            state = torch.zeros_like(x[:, 0])
+            for step in x.unbind(1):
+                state = activation(net.now(step) + net.past(state))
+            return finish(net.fc(state))
+
+        net = Net(code, now=nn.Linear(4, 4), past=nn.Linear(4, 4, bias=False), fc=nn.Linear(4, 2))
+        return tf2torch.verify(original.source, mapping, net, trace=original.trace)
+
+    assert_right(verify())
+    assert faults(verify(activation=torch.relu)) == [("now", "layer")]
+    report = verify(finish=torch.tanh)
+    assert not report and not faults(report)
+
+
+def test_an_activation_that_is_fused_into_its_layer(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder("float32", (2, 4), name="x")
+        x = tf.matmul(x, tf.constant(normal(4, 6), name="a/kernel"), name="fused")
+        tf.constant(normal(6), name="a/bias")
+        tf.matmul(x, tf.constant(normal(6, 3), name="b/kernel"), name="y")
+    definition = graph.as_graph_def()
+    node = next(node for node in definition.node if node.name == "fused")
+    node.op = "_FusedMatMul"
+    node.input.append("a/bias")
+    for name in set(node.attr) - {"T"}:
+        del node.attr[name]
+    node.attr["num_args"].i = 1
+    node.attr["fused_ops"].list.s.extend([b"BiasAdd", b"Relu"])
+    (source := tmp_path / "model.pb").write_bytes(definition.SerializeToString())
+    mapping = write_mapping(tmp_path, "rules: [{from: a, to: a, layer: dense}, {from: b, to: b, layer: dense}]")
+
+    def verify(activation):
+        net = Net(lambda net, x: net.b(activation(net.a(x))), a=nn.Linear(4, 6), b=nn.Linear(6, 3, bias=False))
+        return tf2torch.verify(source, mapping, net)
+
+    assert_right(verify(F.relu))
+    assert faults(verify(torch.clone)) == [("b", "input")]
 
 
 def test_a_model_that_keeps_state_is_checked_from_the_same_state(tmp_path):

@@ -202,5 +202,5 @@ class Call:
 
 def _before_clipping(clipped: Tensor, actual: Tensor, low: float, high: float) -> Tensor:
     """TensorFlow's value before a fused activation. Any number beyond a limit may have been clipped to it."""
-    is_beyond = ((clipped <= low) & (actual < low)) | ((clipped >= high) & (actual > high))
+    is_beyond = ((clipped == low) & (actual < low)) | ((clipped == high) & (actual > high))
     return torch.where(is_beyond, actual.to(clipped.dtype), clipped)

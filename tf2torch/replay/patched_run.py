@@ -93,6 +93,8 @@ def run_patched(subject: Subject, feed: Feed, patcher: Patcher, recorder: Record
                 return forward(*args, **kwargs)
             padded, lengths = unpacked(args[0], unit, subject.flow)
             return patched(partial(PackedCall, args[0], lengths), unit, (padded, *args[1:]), kwargs)
+        if unit.is_one_step(next(tensors_in([args, kwargs]))[1], subject.flow):
+            return forward(*args, **kwargs)
         output = patched(Call, unit, args, kwargs)
         if unit.may_have_effects:  # only copies of it have run so far
             with paused(), suppress(Exception):

@@ -20,7 +20,7 @@ from tf2torch.replay.flow import Flow, Span
 from tf2torch.replay.measure import arrangements, tensors_in, usual_arrangement
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_LIMITS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
+_LIMITS = {"Relu": (0, math.inf), "Relu6": (0, 6)}
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LOOKS_UP = Ops(LOOKS_UP_ROWS, CONTRACTS)  # a product with one-hot rows is a lookup too
 
@@ -39,9 +39,8 @@ class Use:
     @property
     def limits(self) -> tuple[float, float] | None:
         """The range of an activation that is fused into the layer's last op, so that no value lies between them."""
-        settings = self.spans[0].ops[-1].settings
-        fused = [settings.get("fused_activation_function"), *settings.get("fused_ops", ())]
-        return next((_LIMITS[name] for name in (str(name).upper() for name in fused) if name in _LIMITS), None)
+        fused = self.spans[0].ops[-1].settings.get("fused_ops", ())
+        return next((_LIMITS[name] for name in fused if name in _LIMITS), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +80,13 @@ class MappedModule:
     @property
     def is_stock(self) -> bool:
         return traits_of(self.module).is_one_op
+
+    def is_one_step(self, given: Tensor, flow: Flow) -> bool:
+        """Whether this call is a single step of what TensorFlow runs as a loop, whose steps are not recorded."""
+        if not self.is_stock or traits_of(self.module).is_recurrent or not all(use.is_loop for use in self.uses):
+            return False
+        shapes = (flow.shapes[name] for use in self.uses for name in use.spans[0].inputs[:1])
+        return all(given.ndim < len(shape) and given.numel() != math.prod(shape) for shape in shapes)
 
     @property
     def may_have_effects(self) -> bool:

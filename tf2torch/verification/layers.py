@@ -81,7 +81,12 @@ class LayerChecker:
     def __call__(self, call: Call) -> Patch:
         finding = _new_finding(call.unit)
         earlier = self._findings.setdefault(call.unit, finding)
-        patch = self._check(call, finding)
+        try:
+            patch = self._check(call, finding)
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:  # torch's ways to refuse an odd tensor
+            # The model did not raise this, so it goes on with its own value. The outputs still decide.
+            patch, finding.fix = Patch(call.output), f"its values could not be examined: {error}"
+            finding.status, finding.cause = ("unchecked", None) if finding.error is None else ("mismatch", "unknown")
         if call.output is not None and patch.output is not None:
             pairs = zip(call.results(call.output), call.results(patch.output), strict=False)
             self._has_reshaped |= any(own.shape != patched.shape for own, patched in pairs)
@@ -228,9 +233,10 @@ def _with_usual_axes(checked: CheckedRun) -> CheckedRun:
 
 
 def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
-    """Move a fault from where it shows to the first layer on its way whose weights are used by hand."""
+    """Move a fault from where it shows to the first layer on its way that could not be patched."""
     run, flow = checked.run, checked.run.subject.flow
-    units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in run.called]
+    units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in checked.findings]
+    units = [unit for unit in units if unit.name not in run.subject.unpatched]
     if not units:
         return checked
     units.sort(key=lambda unit: flow.position[unit.uses[0].spans[0].ops[0]])
@@ -248,8 +254,12 @@ def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
             first, is_fed = shown[0], seen.input < math.inf
             finding = replace(finding, status="mismatch", error=first.error, floor=first.floor, cause=first.cause)
             finding.place = "layer" if is_fed else "input"
-            lost = "its input is TensorFlow's, but its output" if is_fed else "its input"
-            finding.fix = f"its weights are used by hand, and {lost} never appears as in TensorFlow. "
+            lost = (
+                "TensorFlow's input for it, but never its output"
+                if is_fed
+                else "neither its input nor its output as TensorFlow does"
+            )
+            finding.fix = f"it cannot be run alone, and the torch model computes {lost}. "
             finding.fix += f"The fault shows at {first.name}: {first.fix}"
             spoilt |= met
             for result in shown:
@@ -277,7 +287,7 @@ def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
         if evidence and not unit.is_padded and all(later.status == "ok" for later in evidence):
             worst = max(evidence, key=lambda later: later.error or 0)
             finding.status, finding.error, finding.floor = "ok", worst.error, worst.floor
-        else:
+        elif not finding.fix:
             finding.fix = _why_unchecked(unit, run) if met else "the recorded run does not use its weights."
     return layers
 
