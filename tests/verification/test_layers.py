@@ -164,11 +164,11 @@ def test_a_cell_in_a_loop(tmp_path):
     layers = [L.Dense(3, "tanh", name="a"), L.GRU(4, name="cell"), L.Dense(2, name="b")]
     original = Original(tmp_path, normal(2, 5, 3), *layers)
 
-    def verify(steps):
+    def verify(steps, carry=torch.clone):
         def code(net, x):
             state = None
             for step in steps(net, x):
-                state = net.cell(step, state)
+                state = net.cell(step, None if state is None else carry(state))
             return net.b(state)
 
         return original.verify(code, a=nn.Linear(3, 3), cell=nn.GRUCell(3, 4), b=nn.Linear(4, 2))
@@ -176,6 +176,7 @@ def test_a_cell_in_a_loop(tmp_path):
     assert_right(verify(lambda net, x: net.a(x).tanh().unbind(1)))
     assert_right(verify(lambda net, x: (net.a(step).tanh() for step in x.unbind(1))))
     assert faults(verify(lambda net, x: net.a(x).relu().unbind(1))) == [("cell", "input")]
+    assert faults(verify(lambda net, x: net.a(x).tanh().unbind(1), carry=torch.relu)) == [("cell", "layer")]
 
 
 def test_a_shared_layer(tmp_path):
@@ -202,6 +203,7 @@ def test_weights_used_by_hand(tmp_path):
 
     assert_right(verify())
     assert faults(verify(before=F.elu)) == [("b", "input")]
+    assert faults(verify(before=lambda y: y.view(7))) == [("b", "input")]
     assert faults(verify(bias=0)) == [("b", "layer")]
     assert faults(verify(after=torch.sigmoid)) == [("c", "input")]
 
@@ -237,9 +239,9 @@ def test_a_loop_written_with_linear_layers(tmp_path):
         tmp_path,
         """
         rules:
-          - {from: rnn/kernel, to: now.weight, rearrange: i o -> o i}
+          - {from: rnn/kernel, to: now.weight, ops: [rearrange: i o -> o i]}
           - {from: rnn/bias, to: now.bias}
-          - {from: rnn/recurrent_kernel, to: past.weight, rearrange: i o -> o i}
+          - {from: rnn/recurrent_kernel, to: past.weight, ops: [rearrange: i o -> o i]}
           - {from: fc, to: fc, layer: dense}
         """,
     )

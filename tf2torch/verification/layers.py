@@ -14,6 +14,7 @@ from tf2torch.replay.call import Call
 from tf2torch.replay.measure import MARGIN, arrangements, difference_map, equal_elements, relative_error
 from tf2torch.replay.outputs import OutputPair
 from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, run_patched
+from tf2torch.replay.sequences import LoopCall
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use
 from tf2torch.verification.diagnosis import Diagnoser
@@ -115,8 +116,13 @@ class LayerChecker:
             for given in call.possible_inputs(use):
                 output = call.run(given)
                 if output is not None and (match := call.match(output, use)).error <= call.tolerance:
+                    own_error = call.match(call.output, use).error
                     call.claim(use)
-                    if agrees := self._check_input(call, use, given, finding):
+                    agrees = self._check_input(call, use, given, finding)
+                    if agrees and isinstance(call, LoopCall) and own_error > call.subject.alike:
+                        agrees, finding.error, finding.cause = False, own_error, "unknown"
+                        finding.fix = "the cell and its input are right, but not the state passed from step to step."
+                    elif agrees:
                         finding.status, finding.error, finding.floor = "ok", match.error, call.floor
                     return Patch(call.with_result(output, match), agrees)
         use = next((use for use in call.uses if _was_fed_as(call, use)), call.uses[0])
@@ -237,12 +243,11 @@ def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
     run, flow = checked.run, checked.run.subject.flow
     units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in checked.findings]
     units = [unit for unit in units if unit.name not in run.subject.unpatched]
-    if not units:
-        return checked
     units.sort(key=lambda unit: flow.position[unit.uses[0].spans[0].ops[0]])
+    sightings = look_for(units[:_MAX_UNCALLED], run, LayerChecker()) if units else {}
     findings, passable = dict(checked.findings), {path for unit in units for path in unit.paths}
     spoilt: set[str] = set()
-    for unit, seen in look_for(units[:_MAX_UNCALLED], run, LayerChecker()).items():
+    for unit, seen in sightings.items():
         finding = _new_finding(unit)
         reached, met = flow.reached_from(unit.paths, passable)
         later = [f for other, f in checked.findings.items() if other.paths & met and f.place == "input"]
@@ -269,7 +274,27 @@ def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
         else:
             continue
         findings[unit] = finding
+    if run.failure and all(finding.status != "mismatch" for finding in findings.values()):
+        findings |= _where_it_raised(run, [unit for unit in units if unit not in findings], list(findings))
     return replace(checked, findings=findings)
+
+
+def _where_it_raised(
+    run: PatchedRun, unreached: list[MappedModule], passed: list[MappedModule]
+) -> dict[MappedModule, Finding]:
+    """The layer that was next when the model raised: one that the last sound layer feeds, if there is one."""
+    flow = run.subject.flow
+    unreached = [unit for unit in unreached if unit not in run.called[:-1]]
+    fed = flow.reached_from(passed[-1].paths, ())[1] if passed else set()
+    waiting = {path for unit in unreached for path in flow.reached_from(unit.paths, ())[1] - unit.paths}
+    ready = [unit for unit in unreached if not unit.paths & waiting]
+    if not ready:
+        return {}
+    unit = next((unit for unit in ready if unit.paths & fed), ready[0])
+    fix = f"the torch model raises on the way to this layer's output: {type(run.failure).__name__}: {run.failure}"
+    return {
+        unit: replace(_new_finding(unit), status="mismatch", error=math.inf, cause="unknown", fix=fix, place="input")
+    }
 
 
 def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
