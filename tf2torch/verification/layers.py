@@ -120,9 +120,10 @@ class LayerChecker:
                     call.claim(use)
                     agrees = self._check_input(call, use, given, finding)
                     if agrees and isinstance(call, LoopCall) and own_error > call.subject.alike:
-                        agrees, finding.error, finding.cause = False, own_error, "unknown"
+                        finding.error, finding.cause = own_error, "unknown"
                         finding.fix = "the cell and its input are right, but not the state passed from step to step."
-                    elif agrees:
+                        return Patch(call.with_result(output, match), agrees=False, only_input_agrees=True)
+                    if agrees:
                         finding.status, finding.error, finding.floor = "ok", match.error, call.floor
                     return Patch(call.with_result(output, match), agrees)
         use = next((use for use in call.uses if _was_fed_as(call, use)), call.uses[0])
