@@ -117,7 +117,21 @@ def _bounds(graph: Graph, tensor: str) -> tuple[float, float]:
     node = graph.producer(tensor)
     while node.kind in op_table.KEEPS_RANGE and node.kind != "IdentityN" and node.inputs:
         node = graph.producer(node.inputs[0])
+    limit = graph.constant(node.inputs[1]) if node.kind in op_table.CLIPS and len(node.inputs) == 2 else None
+    if limit is not None and limit.size:
+        side = max if node.kind.lower() == "maximum" else min
+        low, high = _bounds(graph, node.inputs[0])
+        return side(low, float(limit.min())), side(high, float(limit.max()))
     return op_table.RANGES.get(node.attrs.get("fused_activation_function", node.kind), (-inf, inf))
+
+
+def before_clips(graph: Graph, tensor: str) -> str:
+    """The tensor whose values these are, as long as they lie within the limits."""
+    node = graph.producer(tensor)
+    while node.kind in op_table.CLIPS or node.kind in op_table.FIXED_LIMITS:
+        tensor = node.inputs[0]
+        node = graph.producer(tensor)
+    return tensor
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DTYPES, Array
-from tf2torch.frontends.probes.choices import Site, find_sites
+from tf2torch.frontends.probes.choices import Site, before_clips, find_sites
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.op_table import BACK_EDGE, GATHER, MOVES_VALUES, ONE_HOT, RECURRENT, WHILE, Ops
 from tf2torch.importers.tensorflow.program import Grid, Input
@@ -93,7 +93,7 @@ def sites_reached(graph: Graph, domain: Domain, sites: list[Site]) -> list[Site]
     consumers, reached = graph.consumers(), [node_name(domain.tensor)]
     for name in reached:
         reached += {node.name for node, _ in consumers[name] if node.kind in MOVES_VALUES} - set(reached)
-    return [site for site in sites if site.function is None and node_name(site.data) in reached]
+    return [site for site in sites if site.function is None and node_name(before_clips(graph, site.data)) in reached]
 
 
 def has_recurrence(graph: Graph) -> bool:

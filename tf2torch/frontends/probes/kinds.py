@@ -10,7 +10,7 @@ import numpy as np
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import Array
 from tf2torch.common.text import some
-from tf2torch.frontends.probes.choices import Site
+from tf2torch.frontends.probes.choices import Site, before_clips
 from tf2torch.frontends.probes.domains import Domain, by_channel, has_recurrence, sites_reached
 from tf2torch.frontends.probes.scales import channels_of
 from tf2torch.frontends.probes.search import Inputs, Search
@@ -106,9 +106,9 @@ def edges(search: Search) -> None:
         if has_recurrence(search.graph) or domain.kind == "ids":
             exact = [limit for limit in exact if limit != domain.padding]  # it would pad the middle of a sequence
         pulled_back: list[list[float]] = [[] for _ in range(channels_of(domain))]
-        for site in search.sites:
-            for line in search.lines.get(site.data, ()):
-                if line.domain is domain and site.function is None:
+        for site in (site for site in search.sites if site.function is None):
+            for line in search.lines.get(before_clips(search.graph, site.data), ()):
+                if line.domain is domain:
                     pulled_back[line.channel] += map(line.input_for, _limits(search, site))
         if exact or any(pulled_back):
             found[domain] = [_around(domain, exact, limits) for limits in pulled_back]
