@@ -250,5 +250,5 @@ def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int])
     return shapes
 
 
-# A change of size builds the model again, so the kinds that keep the size come first.
+# A change of size opens another session, so the kinds that keep the size come first.
 KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, edges, scales, sizes)

@@ -4,27 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 
 from tf2torch.common.dtypes import Array
-from tf2torch.frontends.probes.choices import Coverage
+from tf2torch.common.errors import Tf2TorchError
+from tf2torch.frontends.probes.choices import Coverage, data_nodes
 from tf2torch.frontends.probes.search import Answer, Inputs
 from tf2torch.frontends.tensorflow.watching import Watched, watching
 from tf2torch.frontends.trace import Choice, TraceWriter
+from tf2torch.graph import node_name
+from tf2torch.graph.op_table import PASSES_THROUGH, SWITCH
 from tf2torch.importers.tensorflow.program import Input, Program, RunFailure
 
 _STORED_IN_FULL = 1 << 22  # numbers in a trace, up to which a probe keeps every value and not just its outputs
 
 
 class Prober:
-    """Asks the source, which is built again for each size of input. Only one such build is open at a time."""
+    """Asks the source, at the size of `inputs` or at others that fit `declared`. One session is open at a time."""
 
     def __init__(
-        self, build: Callable[[list[Input]], Program], inputs: list[Input], recorded: Program, writer: TraceWriter
+        self,
+        build: Callable[[list[Input]], Program],
+        inputs: list[Input],
+        declared: list[Input],
+        recorded: Program,
+        writer: TraceWriter,
     ) -> None:
         self._build, self._inputs, self._recorded, self._writer = build, inputs, recorded, writer
         self._tensors = [name for name in writer.names if name not in recorded.inputs.values()]
         self._numbers_of_a_call = writer.numbers
-        self._stack = ExitStack()
+        self._declared, self._stack = declared, ExitStack()
+        self._has_same_names = False  # the open program calls its values what the first run called them
         self._open_for: list[Input] | None = None
         self._program: Program
         self.watched: Watched
@@ -55,18 +65,42 @@ class Prober:
 
     def _open(self, inputs: Inputs) -> None:
         sized = [wanted._replace(shape=inputs[wanted.name].shape) for wanted in self._inputs]
-        if sized != self._open_for:
-            self._stack.close()
-            self._open_for, self._program = None, self._build(sized)
-            feeds = {self._program.inputs[name]: values for name, values in inputs.items()}
-            self.watched = self._stack.enter_context(watching(self._program, feeds))
-            self._open_for = sized
+        if self._open_for == sized or (self._open_for == self._declared and sized != self._inputs):
+            return
+        self._stack.close()  # first, since an open session switches eager execution off
+        self._open_for = None
+        shared = None if sized == self._inputs else self._for_any_size
+        self._program = shared.copy() if shared else self._build(sized)
+        feeds = {self._program.inputs[name]: values for name, values in inputs.items()}
+        self.watched = self._stack.enter_context(watching(self._program, feeds))
+        self._has_same_names = self._data_path(self._program) == self._data_path(self._recorded)
+        self._open_for = self._declared if shared else sized
+
+    @cached_property
+    def _for_any_size(self) -> Program | None:
+        """One build for all other sizes saves much time. Some models cannot be traced without their sizes."""
+        if self._recorded.runner:
+            return None
+        try:
+            program = self._build(self._declared)
+        except Tf2TorchError:
+            return None
+        # TF1's branches are settled when a session opens, perhaps by a size.
+        return None if any(node.kind in SWITCH for node in program.nodes.values()) else program
+
+    def _data_path(self, program: Program) -> dict[str, str]:
+        """The kind of each node whose values are recorded, or that works on the data."""
+        needed = {node.name for node in program.upstream(program.outputs[name] for name in self._recorded.outputs)}
+        names = (data_nodes(program, program.inputs.values()) & needed) | set(map(node_name, self._tensors))
+        nodes = (program.nodes[name] for name in names if name in program.nodes)
+        return {node.name: node.kind for node in nodes if node.kind not in PASSES_THROUGH and node.kind != "PyFunc"}
 
     def _call(self, inputs: Inputs, answer: Answer) -> None:
         program, recorded = self._program, self._recorded
         inputs = {w.name: w.grid.nearest(inputs[w.name]) if w.grid else inputs[w.name] for w in self._inputs}
         ends = {name: program.outputs[name] for name in recorded.outputs}
-        between = self._tensors if self._can_store_in_full() else []
+        has_room = self._writer.numbers + self._numbers_of_a_call <= _STORED_IN_FULL
+        between = self._tensors if has_room and self._has_same_names else []
         feeds = {program.inputs[name]: values for name, values in inputs.items()}
         found = self.watched.call(feeds, [*ends.values(), *between], answer.coverage)
         outputs = {name: found[tensor] for name, tensor in ends.items()}
@@ -77,13 +111,6 @@ class Prober:
         answer.outputs.append(outputs)
         answer.values.append(stored)
         answer.floors.append({name: floors[tensor] for name, tensor in ends.items() if tensor in floors})
-
-    def _can_store_in_full(self) -> bool:
-        """There is room, and the values have the names that they had in the first run."""
-        if self._writer.numbers + self._numbers_of_a_call > _STORED_IN_FULL:
-            return False
-        nodes = self._program.nodes
-        return all(name in nodes and nodes[name].kind == node.kind for name, node in self._recorded.nodes.items())
 
     def untested(self) -> list[Choice]:
         """What no probe can reach, or be seen to reach. Ask after the first call."""

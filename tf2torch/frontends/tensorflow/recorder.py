@@ -143,12 +143,12 @@ class _Recorder:
             program.notes += notes_on(domains)
         with TraceWriter(path) as writer:
             ops = run(program, _feeds(program, first), writer)
-            is_large = writer.numbers > _LARGE
-            with Prober(self.build, inputs, program, writer) as prober:
+            is_large, whole = writer.numbers > _LARGE, self.build(inputs)
+            with Prober(self.build, inputs, declared, program, writer) as prober:
                 answer = prober.ask([first])
                 _require_finite(answer.outputs[0], is_seeded=given is None)
                 search = Search(
-                    graph=self.build(inputs),
+                    graph=whole,
                     domains=domains,
                     sites=prober.watched.sites,
                     lines=lines,
