@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tf2torch.common.text import some
 from tf2torch.frontends.torch.recorder import TorchOp
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.call import Call, Match
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.measure import MARGIN, arrangements, perturb, relative_error
@@ -28,6 +29,7 @@ from tf2torch.verification.tape import Tape
 _MAX_FAULTS = 3  # on one stretch
 _MAX_LEADS = 3
 _NEAREST_OPS = 16
+_LOOK_BACK = 96
 _ALIKE = 1e-5
 
 
@@ -117,8 +119,9 @@ class Diagnoser:
         self, actual: Tensor, options: list[Tensor], flow: Flow, values: list[str], floor: float
     ) -> Diagnosis:
         """`options` are arrangements of the value that TensorFlow has here, which is one of `values`."""
-        tape, ops = self.tape, flow.ops_before(values)
+        tape = self.tape
         history = tape.history(goal := tape.recorder.name_of(actual))
+        ops = _ops_on_stretch(flow, values, tape.count_weights(history))
         original = Original(ops, flow)
         for faults, wanted in [*((1, option) for option in options), (_MAX_FAULTS, options[0])]:
             if found := _search(tape, goal, history, original, wanted, MARGIN * floor, faults):
@@ -130,6 +133,16 @@ class Diagnoser:
             f"the fault lies before it, and no known cause fits. {evidence(actual, options[0])} "
             f"On the way here torch runs {ours}; TensorFlow runs {theirs}.",
         )
+
+
+def _ops_on_stretch(flow: Flow, values: list[str], weights: int) -> list[DataOp]:
+    """TensorFlow's ops before the values. Where torch uses weights outside a module, its stretch reaches past them."""
+    ops = flow.ops_before(values)
+    for _ in range(weights):
+        producers = (flow.producer.get(value) for value in islice(flow.upstream(values), _LOOK_BACK))
+        values = [value for op in producers if op and op.weights for value in op.inputs]
+        ops += flow.ops_before(values)
+    return list(dict.fromkeys(ops))
 
 
 def _search(

@@ -53,6 +53,10 @@ class Tape:
                 pending.update(step.inputs)
         return list(steps)
 
+    def count_weights(self, history: list[TorchOp]) -> int:
+        graph = self.recorder.graph
+        return len({name for step in history for name in step.inputs if graph.producer(name).weight})
+
     def arguments_of(
         self, step: TorchOp, changed: Mapping[str, Tensor] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, islice, permutations, product
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tf2torch.frontends.torch.recorder import TorchOp
+from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.measure import arrangements
 from tf2torch.replay.patched_run import INPUT
 from tf2torch.verification.causes import Guess, Original, numbers_in
@@ -24,6 +25,7 @@ from tf2torch.verification.causes.thresholds import bucket_options, clips_in
 from tf2torch.verification.tape import Tape
 
 _NEARBY = 12
+_MERGES = {"Mul": "mul", "Sub": "sub", "Maximum": "maximum", "Minimum": "minimum"}
 _CLIP_NAMES = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _RECTIFIER_NAMES = frozenset({"relu6", "hardtanh"})  # they clip too
 _ACTIVATION_NAMES = frozenset(
@@ -110,7 +112,8 @@ def between_guesses(
             yield Guess("activation", f"{fix}. Add it", patch(value, function, x))
             for later in by_hand:
                 yield Guess("activation", f"{fix}, and torch something else. Use that", patch(later, function, x))
-    yield from _wiring_guesses(tape, floats[:_NEARBY], history, names)
+    yield from _wiring_guesses(tape, floats[:_NEARBY], history, names, ops)
+    yield from _axis_guesses(tape, floats[:_NEARBY], steps, names)
     # These come last, since a cause above says more about the same change.
     for step in steps:
         for cause, fix, compute in constant_options(tape, step, ops):
@@ -155,7 +158,28 @@ def _listed(values: Tensor) -> str:
     )
 
 
-def _wiring_guesses(tape: Tape, nearby: list[str], history: list[TorchOp], names: dict[str, str]) -> Iterator[Guess]:
+def _axis_guesses(tape: Tape, nearby: list[str], steps: list[TorchOp], names: dict[str, str]) -> Iterator[Guess]:
+    for step in (step for step in steps if step.kind in ("permute", "transpose", "movedim", "swapaxes")):
+        x = tape.values[step.inputs[0]]
+        for order in islice(permutations(range(x.ndim)), 24):
+            fix = f"the `{step.kind}` before it should be x.permute{order}"
+            yield Guess("layout", fix, partial(_permuted, step.outputs[0], x, order))
+    for value in (value for value in nearby if tape.values[value].ndim > 2):
+        x = tape.values[value]
+        first, last = (0, x.ndim - 1, *range(1, x.ndim - 1)), (0, *range(2, x.ndim), 1)
+        for order in dict.fromkeys((first, last)):
+            fix = f"the axes of {names.get(value, 'a value before it')} need another order. Add x.permute{order} there"
+            yield Guess("layout", fix, partial(_permuted, value, x, order))
+
+
+def _permuted(value: str, x: Tensor, order: tuple[int, ...]) -> dict[str, Tensor]:
+    return {value: x.permute(order)}
+
+
+def _wiring_guesses(
+    tape: Tape, nearby: list[str], history: list[TorchOp], names: dict[str, str], ops: list[DataOp]
+) -> Iterator[Guess]:
+    merges = dict.fromkeys(_MERGES[op.kind] for op in ops if op.kind in _MERGES and len(op.inputs) == 2)
     for value in nearby:
         x, here = tape.values[value], names.get(value, "its input")
         alike = [
@@ -167,7 +191,10 @@ def _wiring_guesses(tape: Tape, nearby: list[str], history: list[TorchOp], names
             z, there = tape.values[other], tape.describe(other)
             yield Guess("wiring", f"TensorFlow takes {there} where torch takes {here}", partial(dict, {value: z}))
             fix = f"a skip connection is missing: TensorFlow adds {there} to {here}"
-            yield Guess("wiring", fix, partial(_added, value, x, z))
+            yield Guess("wiring", fix, partial(_merged, value, torch.add, x, z))
+            for merge in merges:
+                fix = f"TensorFlow merges {here} with {there}. Add torch.{merge} of the two"
+                yield Guess("wiring", fix, partial(_merged, value, getattr(torch, merge), x, z))
     for step in history:
         if step.kind in ("cat", "concat", "concatenate", "stack") and len(step.inputs) > 1:
             backwards = {a: tape.values[b] for a, b in zip(step.inputs, reversed(step.inputs), strict=True)}
@@ -175,8 +202,8 @@ def _wiring_guesses(tape: Tape, nearby: list[str], history: list[TorchOp], names
             yield Guess("wiring", fix, partial(_rerun, tape, step, backwards))
 
 
-def _added(value: str, x: Tensor, z: Tensor) -> dict[str, Tensor]:
-    return {value: x + z}
+def _merged(value: str, merge: Callable[[Tensor, Tensor], Tensor], x: Tensor, z: Tensor) -> dict[str, Tensor]:
+    return {value: merge(x, z)}
 
 
 def _rerun(tape: Tape, step: TorchOp, changed: dict[str, Tensor]) -> dict[str, Tensor]:
