@@ -139,9 +139,13 @@ class Audio(Port):
         centred = torch.stft(x, 16, 8, 12, window, center=False, **options)
         x = F.leaky_relu(self.conv1(pick(right, {"x": x}, stft=centred).abs()), pick(0.25, slope=0.01))
         x = self.conv2(F.pad(x, pick((1, 2), pad=(2, 1))))
-        x = self.norm(self.mix(self.pool(self.groups(x)).transpose(1, 2)))
+        x = self.norm(self.mix(self.pool(self.groups(x)).permute(pick((0, 2, 1), permute=(0, 1, 2)))))
         mask = pick(torch.ones(4, 4).bool().tril(), no_mask=None)
-        x = F.scaled_dot_product_attention(self.query(x), x, x, mask, scale=pick(0.25, scale=None))
+        if "written" in self.faults:
+            scores = self.query(x) @ x.mT * pick(0.25, scale=0.5)
+            x = scores.masked_fill(~mask, -1e9).softmax(pick(-1, softmax_axis=1)) @ x
+        else:
+            x = F.scaled_dot_product_attention(self.query(x), x, x, mask, scale=pick(0.25, scale=None))
         right, wrong = (torch.bucketize(age, torch.tensor([-0.5, edge, 0.5]), right=True) for edge in (0.25, -0.25))
         ages = pick(torch.amax, global_pool=torch.mean)(self.ages(pick(right, {"x": age}, edges=wrong)), 1)
         ages = pick(lambda x: x * pick(1.5, factor=2), no_factor=lambda x: x)(ages)

@@ -158,6 +158,8 @@ def _search(
     for guess in between_guesses(tape, goal, history, original, wanted):
         with suppress(Exception):  # a wrong guess often gives a shape that the next operation refuses
             patch = guess.attempt()
+            if any(tape.was_patched(value) for value in patch.values()):
+                continue  # this only carries an earlier fix further on, so that fix was made in the wrong place
             for name, value in missed:
                 if name not in leads and any(_is_arranged(value, changed) for changed in patch.values()):
                     leads[name] = guess, patch

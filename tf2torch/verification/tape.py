@@ -26,6 +26,7 @@ class Tape:
         self.values: dict[str, Tensor] = {}
         self.order: dict[str, int] = {}  # in which the values were first seen
         self._bytes = 0
+        self._patches: list[Tensor] = []
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         if name in self.values:
@@ -77,7 +78,11 @@ class Tape:
         """The tape as it would be after a fix, for finding a further fault on the same stretch."""
         twin = copy(self)
         twin.values = {**self.values, **self._changes(history, patch)}
+        twin._patches = [*self._patches, *patch.values()]
         return twin
+
+    def was_patched(self, value: Tensor) -> bool:
+        return any(value is patch for patch in self._patches)
 
     def _changes(self, history: list[TorchOp], patch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         changed = dict(patch)

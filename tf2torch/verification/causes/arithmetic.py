@@ -21,7 +21,7 @@ _OPERATORS = {"Mul": ("*", torch.mul), "RealDiv": ("/", torch.div), "AddV2": ("+
 _FAMILIES: list[tuple[Cause, Any, tuple[str, ...]]] = [
     ("pooling", torch, ("mean", "sum", "amax", "amin")),
     *(("pooling", functional, (f"adaptive_avg_pool{n}d", f"adaptive_max_pool{n}d")) for n in (1, 2, 3)),
-    ("wiring", torch, ("add", "sub", "mul", "maximum", "minimum")),
+    ("wiring", torch, ("add", "sub", "mul", "div", "maximum", "minimum")),
 ]
 
 

@@ -22,7 +22,7 @@ def attention_options(tape: Tape, step: TorchOp, original: Original) -> Options:
     x = tape.values[step.inputs[0]]
     if step.kind == "softmax" and x.ndim > 2:
         for scores in _scores(original, x.shape):
-            yield from _softmax_options(x, scores)
+            yield from _softmax_options(tape, step, scores)
     elif step.kind == "scaled_dot_product_attention":
         key = tape.values[step.inputs[1]]
         for scores in _scores(original, (*x.shape[:-1], key.shape[-2])):
@@ -48,15 +48,19 @@ def _scores(original: Original, shape: tuple[int, ...]) -> Iterator[Tensor]:
             yield from islice(arrangements(original.flow.value(op.inputs[0]), shape, False), 1)
 
 
-def _softmax_options(x: Tensor, scores: Tensor) -> Options:
+def _softmax_options(tape: Tape, step: TorchOp, scores: Tensor) -> Options:
+    def softmax(changed: Tensor) -> Tensor:
+        return tape.run(step, {step.inputs[0]: changed})[0]
+
+    x = tape.values[step.inputs[0]]
     keep, own = scores > _MASKED, x > _MASKED
     factor = _factor(x, scores, keep & own)
     scale = f"the scores of the `softmax` before it have another scale. Multiply them by {factor:.8g}"
-    yield "attention_scale", scale, lambda: (x * factor).softmax(-1)
+    yield "attention_scale", scale, lambda: softmax(x * factor)
     if not torch.equal(keep, own) and not (keep & ~own).any():
         mask = f"{_what_is_masked(keep)}. Set those scores to -1e9 before the `softmax`"
-        yield "mask", mask, lambda: x.masked_fill(~keep, -1e9).softmax(-1)
-        yield "mask", f"{mask}. Also, {scale}", lambda: (x * factor).masked_fill(~keep, -1e9).softmax(-1)
+        yield "mask", mask, lambda: softmax(x.masked_fill(~keep, -1e9))
+        yield "mask", f"{mask}. Also, {scale}", lambda: softmax((x * factor).masked_fill(~keep, -1e9))
 
 
 def _fused_options(tape: Tape, step: TorchOp, products: Tensor, scores: Tensor) -> Options:
@@ -66,6 +70,8 @@ def _fused_options(tape: Tape, step: TorchOp, products: Tensor, scores: Tensor) 
     yield "attention_scale", scale, lambda: tape.run(step, scale=factor)[0]
     advice = "no mask" if keep.all() else "attn_mask, False where TensorFlow masks,"
     mask = f"{_what_is_masked(keep)}. Pass {advice} to `{step.kind}`"
+    if step.arguments[1].get("is_causal"):
+        mask += ", and leave out is_causal"
     attend = partial(step.function, *(tape.values[name] for name in step.inputs[:3]), attn_mask=keep)
     yield "mask", mask, partial(attend, scale=step.arguments[1].get("scale"))
     yield "mask", f"{mask}. Also, {scale}", partial(attend, scale=factor)

@@ -30,7 +30,8 @@ _CLIP_NAMES = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
 _RECTIFIER_NAMES = frozenset({"relu6", "hardtanh"})  # they clip too
 _ACTIVATION_NAMES = frozenset(
     {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish", "tanh", "elu",
-     "selu", "softplus", "softsign", "mish", "softmax", "log_softmax", "clamp"}
+     "selu", "softplus", "softsign", "mish", "softmax", "log_softmax", "clamp", "celu", "logsigmoid",
+     "log_sigmoid", "threshold", "softmin", "tanhshrink", "hardshrink", "softshrink"}
 )  # fmt: skip
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{f"F.{name}": getattr(functional, name) for name in ("relu", "relu6", "silu", "hardswish", "hardsigmoid")},

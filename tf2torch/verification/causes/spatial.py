@@ -83,9 +83,10 @@ def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[DataOp]) -> 
         cause: Cause = "pooling" if number else "padding"
         module = f"{kind}Pool{rank}d({kernel}, {stride})"
         pool = getattr(functional, f"{kind.lower()}_pool{rank}d")
-        yield cause, f"TensorFlow's pooling before it does not pad. Use nn.{module}", partial(pool, x, kernel, stride)
+        theirs = "TensorFlow's pooling before it" + (" differs, and" if number else "")
+        yield cause, f"{theirs} does not pad. Use nn.{module}", partial(pool, x, kernel, stride)
         same = getattr(tf_nn, f"Same{kind}Pool{rank}d")(kernel, stride)
-        yield cause, f'TensorFlow\'s pooling before it pads "same". Use tf2torch.nn.Same{module}', partial(same, x)
+        yield cause, f'{theirs} pads "same". Use tf2torch.nn.Same{module}', partial(same, x)
         for pads in ((1, 1) * rank, (0, 1) * rank):
             fix = f"TensorFlow pads with zeros before pooling. Use F.pad(x, {pads}), then nn.{module}"
             yield cause, fix, partial(pool, functional.pad(x, pads), kernel, stride)
@@ -97,7 +98,8 @@ def _resizing(x: Tensor, size: Any) -> Options:
     options += [{"mode": mode, "align_corners": corners} for mode in (linear, "bicubic") for corners in (False, True)]
     options += [{"mode": mode, "antialias": True} for mode in (linear, "bicubic")]
     for option in options:
-        fix = f"the resizing before it needs {', '.join(f'{key}={value!r}' for key, value in option.items())}"
+        listed = ", ".join(f"{key}={value!r}" for key, value in option.items())
+        fix = f"the resizing before it should be F.interpolate(x, size, {listed})"
         yield "resize", fix, partial(functional.interpolate, x, size, **option)
     fix = "the resizing before it is TF1's bilinear, without half-pixel centres. Use tf2torch.nn.ResizeBilinearV1"
     yield "resize", fix, lambda: tf_nn.ResizeBilinearV1(tuple(size))(x)
