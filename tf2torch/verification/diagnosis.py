@@ -17,7 +17,7 @@ from tf2torch.frontends.torch.recorder import TorchOp
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.replay.call import Call, Match
 from tf2torch.replay.flow import Flow
-from tf2torch.replay.measure import MARGIN, arrangements, perturb, relative_error
+from tf2torch.replay.measure import MARGIN, arrangements, perturb, relative_error, usual_arrangement
 from tf2torch.replay.units import Use
 from tf2torch.verification.causes import Guess, Original
 from tf2torch.verification.causes.between import between_guesses
@@ -64,6 +64,9 @@ class Diagnoser:
         before = call.flow.ops_before(span.inputs[:1] if unit.channels_first else span.inputs)
         original = Original([*span.ops, *before], call.flow)
         first = [self.unmapped_weights[unit.name]] if unit.name in self.unmapped_weights else []
+        # Where a module has batch_first, setting that is the better fix.
+        if not hasattr(unit.module, "batch_first") and (turned := self._with_input_axes_in_order(call, use)):
+            return turned
         # A port may pad before the layer where TensorFlow pads inside it. That input may be right as it is.
         padded = [call.input] if all(given.shape != call.input.shape for given in inputs) else []
         for given in (*padded, *inputs):
@@ -82,6 +85,20 @@ class Diagnoser:
             return Diagnosis("unknown", f"it cannot run on TensorFlow's input: {call.raised}")
         ran, seen = some(dict.fromkeys(op.kind for op in span.ops), 6), evidence(match.actual, match.expected)
         return Diagnosis("unknown", f"no known cause fits. {seen} TensorFlow runs {ran}.")
+
+    def _with_input_axes_in_order(self, call: Call, use: Use) -> Diagnosis | None:
+        """The layer may be right, and only be given its input in a shape that hides this."""
+        values = use.spans[0].inputs[:3]
+        for name in values:
+            given = usual_arrangement(call.flow.value(name), call.unit.channels_first)
+            if given.shape == call.input.shape or sorted(given.shape) != sorted(call.input.shape):
+                continue
+            output = call.run(given := given.to(call.input.dtype))
+            if output is not None and call.match(output, use).error <= call.tolerance:
+                floor = self.floor_between(call.input, call.subject.epsilon)
+                found = self.between_layers(call.input, [given], call.flow, values, floor)
+                return replace(found, output=output, given=given, place="input")
+        return None
 
     def _with_other_input(self, call: Call, use: Use, guess: Guess, given: Tensor, found: Diagnosis) -> Diagnosis:
         """The guess works on TensorFlow's input, but the layer gets one of another shape. So it is not the whole fix.
