@@ -161,6 +161,7 @@ FAULTS = [
     Fault("masked", "tanh", "lstm", "activation"),
     Fault("masked", "unpacked", "lstm", "mask"),
     Fault("masked", "plain_mean", "bag", "mask"),
+    Fault("stateful", "forgets", "gru", "state"),
     Fault("transformer", "epsilon", "norm_b.0", "epsilon"),
     Fault("transformer", "tanh_gelu", "project.0", "activation"),
     Fault("transformer", "written_gelu", "project.1", "activation"),

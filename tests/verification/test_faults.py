@@ -57,7 +57,7 @@ def test_following_the_advice_removes_the_finding(bench, report_of, fault):
 
 def test_the_advice_of_every_cause_is_followed():
     followed = {fault.cause for fault in FAULTS if str(fault) in ADVICE}
-    assert followed == set(get_args(Cause)) - {"unknown", "state"}
+    assert followed == set(get_args(Cause)) - {"unknown"}
 
 
 def test_independent_faults_come_in_one_run(bench):

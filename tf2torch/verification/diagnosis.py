@@ -73,6 +73,8 @@ class Diagnoser:
             for guess in (*first, *layer_guesses(unit, original, given, match.expected)):
                 if padded and given is call.input and guess.cause == "padding":
                     continue  # better to correct the port's own padding than to add a second one
+                if guess.cause == "normalization" and given is not inputs[0]:
+                    continue  # another formula may fit a value from inside the norm, such as the centred input
                 output = call.run(given, guess.attempt)
                 if output is not None and (error := call.match(output, use).error) <= call.tolerance:
                     found = replace(_proved([guess], match.error, error), output=output, given=given)
