@@ -236,12 +236,13 @@ def test_loops_of_tflite(tmp_path, rng):
 
     layers = keras.layers
     stack = [layers.GRU(4, return_sequences=True, go_backwards=True), layers.SimpleRNN(2, return_sequences=True)]
-    stack += [layers.LSTM(3)]
+    stack += [layers.Bidirectional(layers.LSTM(3))]
     model = randomise(keras.Sequential([keras.Input((5, 3)), *stack]), rng)
     x = rng.normal(size=(2, 5, 3)).astype("float32")
     with tf2torch.read(converted(model, x.shape, tmp_path)) as checkpoint:
         graph = layer_graph(checkpoint)
-        assert ([node.kind for node in layers_of(graph)], ops_of(graph)) == (["GRU", "SimpleRNN", "LSTM"], [])
+        assert [node.kind for node in layers_of(graph)] == ["GRU", "SimpleRNN", "LSTM", "LSTM", "Concatenate"]
+        assert ops_of(graph) == []
         assert_computes(graph, x, model(x))
 
 

@@ -8,7 +8,8 @@ from tf2torch.graph.core import Layer
 from tf2torch.graph.patterns.activations import shortest
 from tf2torch.graph.patterns.matching import Match, Matcher, layer
 
-_PADDED = "variance + C(epsilon) | Maximum(Minimum(variance + C(epsilon), 1e999), 0)"  # Keras clips before a root
+# Keras clips before a root, and so does a quantised sum.
+_PADDED = "variance + C(epsilon) | Maximum(Minimum(variance + C(epsilon), 1e999), 0) | Relu(variance + C(epsilon))"
 _INVERSE = f"(Rsqrt({_PADDED}) | 1 / Sqrt({_PADDED}) | Reciprocal(Sqrt({_PADDED})))"
 _SCALED = (
     "{0} * {1} * W(gamma) | W(gamma) * ({0} / Sqrt({2})) | W(gamma) * {0} / Sqrt({2}) | {0} * {1} | {0} / Sqrt({2})"

@@ -34,12 +34,14 @@ class Rewriter:
     def replace(self, nodes: Sequence[Node], aliases: dict[str, str], loop: Collection[str] = ()) -> bool:
         """Let these new nodes give the tensors that `aliases` lists, unless a value in between is needed elsewhere.
 
-        `loop` lists the ops of a loop that goes too. They may read each other in a circle.
+        `loop` lists the ops of a loop that goes too. They may read each other in a circle. The ops that turn its
+        sequence round may stay, since converters let two loops share them.
         """
         new = {node.name for node in nodes}
         inputs = {tensor for node in nodes for tensor in node.inputs if node_name(tensor) not in new}
         dead = self._dead({*map(node_name, aliases), *loop}, set(map(node_name, inputs)))
-        if not self._between(inputs, aliases) <= dead or any(self._escapes(name, dead, aliases) for name in dead):
+        is_private = bool(loop) or self._between(inputs, aliases) <= dead
+        if not is_private or any(self._escapes(name, dead, aliases) for name in dead):
             return False
         ops = [self.graph.nodes[name] for name in sorted(dead, key=lambda name: self._position.get(name, 0))]
         for op in ops:

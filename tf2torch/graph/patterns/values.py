@@ -283,6 +283,8 @@ class Values:
         kind, dtype = op_kind(node), DTYPES.get(self.graph.type_of(tensor).dtype)
         if dtype is None or not (dtype.kind == "float" or dtype.name in _INDICES):
             return None
+        if kind in CONSTANT and trial is not None:  # it is read once for all trials
+            return self._value(tensor, None, depth + 1)
         result: Any = None
         if kind in CONSTANT and node.value and not node.weight and node.value.size <= MAX_SIZE:
             result = node.value.read()
