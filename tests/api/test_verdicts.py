@@ -93,6 +93,17 @@ def test_a_demand_that_cannot_be_met_is_refused(migrate, options, message):
         migrate("any.yaml", **options)
 
 
+def test_an_undeclared_interface_gets_weights_and_lines_to_accept(migrate):
+    summary = migrate(model=Net(softmax=False))
+    assert (summary.ok, summary.verified, Path("out.pt").exists()) == (False, False, True)
+
+    text = Path("out.yaml").read_text()
+    for line in summary.report.proposed_interface.splitlines():
+        text = text.replace(f"# {line}\n", f"{line}\n")
+    Path("out.yaml").write_text(text)
+    assert migrate("out.yaml", model=Net(softmax=False)).verified
+
+
 def test_a_note_is_printed_once(migrate, recorded):
     with tf2torch.read(recorded[0]) as checkpoint:
         checkpoint.notes = [*checkpoint.notes, "Took the newest file."]
