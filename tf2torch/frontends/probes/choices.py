@@ -117,12 +117,22 @@ def _bounds(graph: Graph, tensor: str) -> tuple[float, float]:
     node = graph.producer(tensor)
     while node.kind in op_table.KEEPS_RANGE and node.kind != "IdentityN" and node.inputs:
         node = graph.producer(node.inputs[0])
+    if node.kind == "Sub" and _is_variance(graph, node):
+        return 0.0, inf
     limit = graph.constant(node.inputs[1]) if node.kind in op_table.CLIPS and len(node.inputs) == 2 else None
     if limit is not None and limit.size:
         side = max if node.kind.lower() == "maximum" else min
         low, high = _bounds(graph, node.inputs[0])
         return side(low, float(limit.min())), side(high, float(limit.max()))
     return op_table.RANGES.get(node.attrs.get("fused_activation_function", node.kind), (-inf, inf))
+
+
+def _is_variance(graph: Graph, difference: Node) -> bool:
+    """The mean of the squares, less the square of the mean. Keras clips it at 0 only against rounding."""
+    terms = [graph.source_of(tensor) for tensor in difference.inputs]
+    if [term.kind for term in terms] != ["Mean", "Square"]:
+        return False
+    return [graph.source_of(term.inputs[0]).kind for term in terms] == ["Square", "Mean"]
 
 
 def before_clips(graph: Graph, tensor: str) -> str:

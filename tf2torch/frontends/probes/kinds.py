@@ -19,6 +19,7 @@ _KEPT_SHARES = (0.25, 0.75, 0.0, 1.0)  # of the steps, row by row. At least one 
 _BESIDE = 1e-3  # how near to an edge, relative to its size
 _MOST_EDGE_PROBES = 24
 _LARGEST_BATCH = 256
+_REPEATED_ID_TRIES = 8
 # Each scale and shift counts in spreads of the input. The mild ones come first, since they saturate less.
 _FURTHER = (
     (3, 0),
@@ -84,6 +85,14 @@ def integer_ranges(search: Search) -> None:
     if tables := [domain for domain in search.varied if domain.kind == "ids"]:
         every = {d: [d.without_padding(np.unique(np.linspace(0, d.rows - 1, 32).round()))] for d in tables}
         _offer_values(search, "ids from the first to the last", every, most_probes=4)
+        # Ids cannot be scaled, but a row that repeats one id drives a recurrent layer far out.
+        for _ in range(0 if search.is_large else _REPEATED_ID_TRIES):
+            if not search.coverage.is_complete:
+                inputs = search.draw()
+                for domain in tables:
+                    ids = inputs[domain.name]
+                    inputs[domain.name] = np.where(ids == domain.padding, ids, ids[..., :1])
+                search.offer("repeated ids", inputs, only_if_new=True)
     if integers := [domain for domain in search.varied if domain.kind == "integers"]:
         steps = [d.shape[1] for d in search.varied if len(d.shape) >= 2 and d.shape[1] > 1]
         for greatest in (255, 9):
