@@ -6,6 +6,7 @@ With no flags, a model counts if it records without NaN, and if the same choice 
 gives the example's outputs. The second score also passes the tensor names that the zoo's manifest gives.
 """
 
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -68,6 +69,7 @@ def check(model, folder, **options):
 
 def main(names):
     models = [m for m in zoo.models() if m.has_example and m.name not in NOT_FLOAT and (not names or m.name in names)]
+    logging.getLogger("tf2torch").setLevel("ERROR")
     plain = helped = 0
     with tempfile.TemporaryDirectory() as folder:
         for model in models:
