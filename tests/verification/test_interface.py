@@ -190,7 +190,9 @@ def changed(change):
     return lambda self, first, second: change(*three(self, first, second))
 
 
-@pytest.mark.parametrize("change", [lambda a, b, c: (a.mT, b, c), lambda a, b, c: (a, b, c.mT)])
+@pytest.mark.parametrize(
+    "change", [lambda a, b, c: (a.mT, b, c), lambda a, b, c: (a, b, c.mT), lambda a, b, c: (a, c.mT.flatten(1))]
+)
 def test_a_transposed_output_fails(frames, change):
     report = frames.verify(changed(change), kind=TwoInputs)
     assert str(report).startswith("FAILED at the output")

@@ -70,6 +70,11 @@ def pair_outputs(run: PatchedRun) -> list[OutputPair]:
     free_places = [place for place in unclaimed if place not in taken]
     if len(left) == len(free_places):
         reserved |= dict(zip(left, free_places, strict=True))
+    else:  # so were two of one size, or an output with stray axes would only go unchecked
+        for name, place in product(left, free_places):
+            size = math.prod(run.subject.flow.shapes[_tensors(run, name, links[name])[0]])
+            if size == ours[place].numel() and name not in reserved and place not in reserved.values():
+                reserved[name] = place
     for name, link in links.items():
         if name in pairs:
             continue

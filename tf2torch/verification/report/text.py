@@ -137,7 +137,7 @@ def probe_summary(report: Report) -> str:
 
 def coverage_summary(report: Report) -> str:
     covered = sum(choice.is_covered for choice in report.coverage)
-    return f"{covered:,} of {count(len(report.coverage), 'choice')} went every way."
+    return f"{covered:,} of {count(len(report.coverage), 'choice')} tried on every side."
 
 
 def missed_choices(report: Report) -> list[str]:
