@@ -13,36 +13,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.frontends.torch.recorder import Recorder
 from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.replay.call import Call
+from tf2torch.replay.feed import INPUT as INPUT
+from tf2torch.replay.feed import Feed as Feed
 from tf2torch.replay.measure import tensors_in
 from tf2torch.replay.sequences import LoopCall, PackedCall, Step, recorded_steps, unpacked
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use, results_of
-
-INPUT = "the input"  # the label of the model's inputs in a recording
-
-
-@dataclass(frozen=True)
-class Feed:
-    """One way to call the torch model on TensorFlow's inputs."""
-
-    args: list[Tensor]
-    kwargs: dict[str, Tensor]
-    note: str = ""
-
-    def call(self, model: nn.Module, recorder: Recorder | None = None) -> Any:
-        args, kwargs = [t.clone() for t in self.args], {name: t.clone() for name, t in self.kwargs.items()}
-        if recorder:
-            for tensor in (*args, *kwargs.values()):
-                recorder.add_input(tensor, INPUT)
-        with recorder or nullcontext():
-            return model(*args, **kwargs)
 
 
 class Patch(NamedTuple):

@@ -11,9 +11,10 @@ from itertools import islice
 from torch import Tensor
 
 from tf2torch.replay.call import Call
+from tf2torch.replay.feed import Feed
 from tf2torch.replay.measure import MARGIN, arrangements, difference_map, equal_elements, relative_error
 from tf2torch.replay.outputs import OutputPair
-from tf2torch.replay.patched_run import Feed, Patch, PatchedRun, run_patched
+from tf2torch.replay.patched_run import Patch, PatchedRun, run_patched
 from tf2torch.replay.sequences import LoopCall
 from tf2torch.replay.subject import Subject
 from tf2torch.replay.units import MappedModule, Use
@@ -21,11 +22,10 @@ from tf2torch.verification.diagnosis import Diagnoser
 from tf2torch.verification.incomparable import Place, incomparable_layers
 from tf2torch.verification.outputs import judge_outputs
 from tf2torch.verification.report import Finding, Status
-from tf2torch.verification.uncalled import look_for
+from tf2torch.verification.uncalled import locate_in_uncalled, new_finding
 
 _ALIKE = 1e-4  # close enough to be the same value, where no floor has been measured
 _MAX_TURNED = 3  # each costs a run of the model
-_MAX_UNCALLED = 64
 _SEVERITY = {"unchecked": 0, "ok": 1, "mismatch": 2}
 
 
@@ -54,7 +54,10 @@ class CheckedRun:
 def check(subject: Subject, feed: Feed, diagnoser: Diagnoser | None = None) -> CheckedRun:
     checker = LayerChecker(diagnoser)
     checked = checker.result(run_patched(subject, feed, checker, diagnoser.tape.recorder if diagnoser else None))
-    return _with_uncalled_layers(checked) if diagnoser and checked.has_faults else checked
+    if diagnoser and checked.has_faults:
+        findings = locate_in_uncalled(checked.run, checked.findings, checked.outputs, LayerChecker())
+        return replace(checked, findings=findings)
+    return checked
 
 
 class LayerChecker:
@@ -80,7 +83,7 @@ class LayerChecker:
         return CheckedRun(run, self._findings, outputs, self._fed_as, list(self._turned))
 
     def __call__(self, call: Call) -> Patch:
-        finding = _new_finding(call.unit)
+        finding = new_finding(call.unit)
         earlier = self._findings.setdefault(call.unit, finding)
         try:
             patch = self._check(call, finding)
@@ -187,11 +190,6 @@ class LayerChecker:
             self._differ_at_padding.append(finding)
 
 
-def _new_finding(unit: MappedModule) -> Finding:
-    # The model's own parameters have no module name.
-    return Finding(unit.name or ", ".join(unit.targets), unit.source, type(unit.module).__name__)
-
-
 def _same(actual: Tensor, expected: Tensor) -> bool:
     return relative_error(actual, expected) <= _ALIKE
 
@@ -239,69 +237,10 @@ def _with_usual_axes(checked: CheckedRun) -> CheckedRun:
     return checked
 
 
-def _with_uncalled_layers(checked: CheckedRun) -> CheckedRun:
-    """Move a fault from where it shows to the first layer on its way that could not be patched."""
-    run, flow = checked.run, checked.run.subject.flow
-    units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in checked.findings]
-    units = [unit for unit in units if unit.name not in run.subject.unpatched]
-    units.sort(key=lambda unit: flow.position[unit.uses[0].spans[0].ops[0]])
-    sightings = look_for(units[:_MAX_UNCALLED], run, LayerChecker()) if units else {}
-    findings, passable = dict(checked.findings), {path for unit in units for path in unit.paths}
-    spoilt: set[str] = set()
-    for unit, seen in sightings.items():
-        finding = _new_finding(unit)
-        reached, met = flow.reached_from(unit.paths, passable)
-        later = [f for other, f in checked.findings.items() if other.paths & met and f.place == "input"]
-        outputs = [f for pair, f in checked.outputs.items() if pair.value in reached]
-        shown = [f for f in (*later, *outputs) if f.status == "mismatch" and (f.error or 0) > run.subject.alike]
-        if seen.output < math.inf:
-            finding.status, finding.error, finding.floor = "ok", seen.output, run.subject.alike / MARGIN
-        elif shown and not unit.paths & spoilt:
-            first, is_fed = shown[0], seen.input < math.inf
-            finding = replace(finding, status="mismatch", error=first.error, floor=first.floor, cause=first.cause)
-            finding.place = "layer" if is_fed else "input"
-            lost = (
-                "TensorFlow's input for it, but never its output"
-                if is_fed
-                else "neither its input nor its output as TensorFlow does"
-            )
-            finding.fix = f"it cannot be run alone, and the torch model computes {lost}. "
-            finding.fix += f"The fault shows at {first.name}: {first.fix}"
-            spoilt |= met
-            for result in shown:
-                result.cause = result.fix = None
-                if result not in outputs:
-                    result.status, result.fix = "unchecked", f"its input comes from {finding.name}, which is wrong."
-        else:
-            continue
-        findings[unit] = finding
-    if run.failure and all(finding.status != "mismatch" for finding in findings.values()):
-        findings |= _where_it_raised(run, [unit for unit in units if unit not in findings], list(findings))
-    return replace(checked, findings=findings)
-
-
-def _where_it_raised(
-    run: PatchedRun, unreached: list[MappedModule], passed: list[MappedModule]
-) -> dict[MappedModule, Finding]:
-    """The layer that was next when the model raised: one that the last sound layer feeds, if there is one."""
-    flow = run.subject.flow
-    unreached = [unit for unit in unreached if unit not in run.called[:-1]]
-    fed = flow.reached_from(passed[-1].paths, ())[1] if passed else set()
-    waiting = {path for unit in unreached for path in flow.reached_from(unit.paths, ())[1] - unit.paths}
-    ready = [unit for unit in unreached if not unit.paths & waiting]
-    if not ready:
-        return {}
-    unit = next((unit for unit in ready if unit.paths & fed), ready[0])
-    fix = f"the torch model raises on the way to this layer's output: {type(run.failure).__name__}: {run.failure}"
-    return {
-        unit: replace(_new_finding(unit), status="mismatch", error=math.inf, cause="unknown", fix=fix, place="input")
-    }
-
-
 def judge_layers(checked: CheckedRun) -> dict[MappedModule, Finding]:
     """Every layer's finding, in execution order. One that was not run alone is judged by all that it leads to."""
     run, flow = checked.run, checked.run.subject.flow
-    layers = {unit: checked.findings.get(unit) or _new_finding(unit) for unit in _in_order(run)}
+    layers = {unit: checked.findings.get(unit) or new_finding(unit) for unit in _in_order(run)}
     direct = {unit: finding for unit, finding in layers.items() if finding.error is not None}
     passable = {path for unit in layers if unit not in direct for path in unit.paths}
     for unit, finding in layers.items():

@@ -6,7 +6,8 @@ Such a module cannot be patched. But if it is right, TensorFlow's output for it 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,11 +15,16 @@ import torch
 from torch import Tensor
 
 from tf2torch.frontends.torch.recorder import Recorder
-from tf2torch.replay.measure import arrangements, relative_error
+from tf2torch.replay.measure import MARGIN, arrangements, relative_error
+from tf2torch.replay.outputs import OutputPair
 from tf2torch.replay.patched_run import PatchedRun, Patcher, run_patched
 from tf2torch.replay.units import MappedModule
+from tf2torch.verification.report import Finding
 
 _CANDIDATES = 8
+_MAX_UNCALLED = 64
+_WRONG_OUTPUT = "The torch model computes TensorFlow's input for it, but never its output."
+_WRONG_INPUT = "The torch model computes neither its input nor its output as TensorFlow does."
 
 
 class Sighting(NamedTuple):
@@ -28,7 +34,71 @@ class Sighting(NamedTuple):
     output: float
 
 
-def look_for(units: list[MappedModule], run: PatchedRun, patcher: Patcher) -> dict[MappedModule, Sighting]:
+def new_finding(unit: MappedModule) -> Finding:
+    # The model's own parameters have no module name.
+    return Finding(unit.name or ", ".join(unit.targets), unit.source, type(unit.module).__name__)
+
+
+def locate_in_uncalled(
+    run: PatchedRun, checked: Mapping[MappedModule, Finding], ends: Mapping[OutputPair, Finding], patcher: Patcher
+) -> dict[MappedModule, Finding]:
+    """Move a fault from where it shows to the first layer on its way that could not be patched.
+
+    Returns the layers' findings. Those that only follow from such a fault lose their cause.
+    """
+    flow = run.subject.flow
+    units = [unit for unit in run.subject.units if unit.can_run_alone and unit not in checked]
+    units = [unit for unit in units if unit.name not in run.subject.unpatched]
+    units.sort(key=lambda unit: flow.position[unit.uses[0].spans[0].ops[0]])
+    sightings = _look_for(units[:_MAX_UNCALLED], run, patcher) if units else {}
+    findings, passable = dict(checked), {path for unit in units for path in unit.paths}
+    spoilt: set[str] = set()
+    for unit, seen in sightings.items():
+        finding = new_finding(unit)
+        reached, met = flow.reached_from(unit.paths, passable)
+        later = [f for other, f in checked.items() if other.paths & met and f.place == "input"]
+        outputs = [f for pair, f in ends.items() if pair.value in reached]
+        shown = [f for f in (*later, *outputs) if f.status == "mismatch" and (f.error or 0) > run.subject.alike]
+        if seen.output < math.inf:
+            finding.status, finding.error, finding.floor = "ok", seen.output, run.subject.alike / MARGIN
+        elif shown and not unit.paths & spoilt:
+            first, is_fed = shown[0], seen.input < math.inf
+            finding = replace(finding, status="mismatch", error=first.error, floor=first.floor, cause=first.cause)
+            finding.place = "layer" if is_fed else "input"
+            finding.fix = f"it cannot be run alone. {_WRONG_OUTPUT if is_fed else _WRONG_INPUT} "
+            finding.fix += f"The fault shows at {first.name}: {first.fix}"
+            spoilt |= met
+            for result in shown:
+                result.cause = result.fix = None
+                if result not in outputs:
+                    result.status, result.fix = "unchecked", f"its input comes from {finding.name}, which is wrong."
+        else:
+            continue
+        findings[unit] = finding
+    if run.failure and all(finding.status != "mismatch" for finding in findings.values()):
+        findings |= _where_it_raised(run, [unit for unit in units if unit not in findings], list(findings))
+    return findings
+
+
+def _where_it_raised(
+    run: PatchedRun, unreached: list[MappedModule], passed: list[MappedModule]
+) -> dict[MappedModule, Finding]:
+    """The layer that was next when the model raised: one that the last sound layer feeds, if there is one."""
+    flow = run.subject.flow
+    unreached = [unit for unit in unreached if unit not in run.called[:-1]]
+    fed = flow.reached_from(passed[-1].paths, ())[1] if passed else set()
+    waiting = {path for unit in unreached for path in flow.reached_from(unit.paths, ())[1] - unit.paths}
+    ready = [unit for unit in unreached if not unit.paths & waiting]
+    if not ready:
+        return {}
+    unit = next((unit for unit in ready if unit.paths & fed), ready[0])
+    fix = f"the torch model raises on the way to this layer's output: {type(run.failure).__name__}: {run.failure}"
+    return {
+        unit: replace(new_finding(unit), status="mismatch", error=math.inf, cause="unknown", fix=fix, place="input")
+    }
+
+
+def _look_for(units: list[MappedModule], run: PatchedRun, patcher: Patcher) -> dict[MappedModule, Sighting]:
     """Run the model again. Modules whose weights it does not use are left out."""
     subject, flow = run.subject, run.subject.flow
     search = _Search(subject.alike)
