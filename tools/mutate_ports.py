@@ -1,6 +1,6 @@
 """Measure `verify` on right torch twins of random Keras models, and on random mutants of the twins' code.
 
-python tools/mutate_ports.py [--first-seed 0] [--models 110] [--mutants 4]
+python tools/mutate_ports.py [--first-seed 0] [--models 115] [--mutants 3]
 python tools/mutate_ports.py --show 17/flat/3 [--keep DIR]
 
 A mutant counts if it runs, and plain torch differs from plain TensorFlow on one of twelve wide inputs. It is located
@@ -65,8 +65,8 @@ def measure(seeds: range, count: int, folder: Path, verbose: bool) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--models", type=int, default=110, help="each has three twins")
-    parser.add_argument("--mutants", type=int, default=4, help="mutants that differ, for each twin")
+    parser.add_argument("--models", type=int, default=115, help="each has three twins")
+    parser.add_argument("--mutants", type=int, default=3, help="mutants that differ, for each twin")
     parser.add_argument("--verbose", action="store_true", help="print the report of each miss")
     parser.add_argument("--show", metavar="NAME", help="print the code and the report of one twin or mutant")
     parser.add_argument("--keep", metavar="DIR", type=Path, help="with --show, leave its model, mapping and code here")
