@@ -8,6 +8,7 @@ from tf2torch.checkpoint.tensor import Tensor
 from tf2torch.common.errors import SourceError
 
 LSTM_GATES = ("input", "forget", "cell", "output")  # in the order of TFLite, Keras and torch
+GRU_GATES = ("update", "reset", "new")
 
 
 @dataclass(eq=False)

@@ -20,13 +20,14 @@ Names = str | list[str]  # one path or key, or several to join or to split into
 Ops = list[dict[str, Any]]  # each holds one op's name and its argument
 
 # A rule with the keys of a mapping file. Its paths and keys are literal: they hold no captures and no escapes.
-# Only `writing` adds those, with `block` and `optional`. Two of the keys are keywords, so this cannot be a class.
+# Only `writing` adds those, with `block` and `optional`. Some of the keys are keywords, so this cannot be a class.
 FlatRule = TypedDict(
     "FlatRule",
     {
         "from": Names,
         "to": Names,
         "layer": str,
+        "as": Names,
         "with": dict[str, Any],
         "omit": Names,
         "rename": dict[str, str],

@@ -22,6 +22,7 @@ class Rule:
     sources: list[Pattern]
     targets: list[Template]
     layer: str = ""
+    weight_names: list[str] = field(default_factory=list)  # of the sources, if they are the tensors of one layer
     options: dict[str, Any] = field(default_factory=dict)
     block: str = ""
     constant: Expr | None = None

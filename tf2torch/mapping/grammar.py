@@ -43,6 +43,7 @@ _RULE = Record(
         "from": _PATTERNS,
         "to": ListOf(specs.text(Template), or_one=True),
         "layer": specs.choice("layer recipe", sorted(RECIPES)),
+        "as": ListOf(TEXT, or_one=True),
         "with": Later({"type": "object"}),
         "block": TEXT,
         "constant": Either(NUMBER, ListOf(NUMBER), _CONSTANT),
@@ -56,6 +57,7 @@ _RULE = Record(
         "from": "A path in the source, or a list of paths to join. {name} captures within one segment.",
         "to": "A torch key or module name, or a list of them to split into.",
         "layer": "The recipe that converts all of a layer's tensors.",
+        "as": "Makes one layer of the tensors in `from`, by giving each its name there, as in [kernel, bias].",
         "with": "The recipe's options.",
         "block": "Apply the rules of this block, with paths relative to `from` and `to`.",
         "constant": "Write this value, in place of a tensor from the source.",
@@ -229,6 +231,7 @@ class Reader:
             sources=given.get("from") or ([Pattern(".")] if "block" in given else []),
             targets=given.get("to") or [Template(".")],
             layer=layer,
+            weight_names=given.get("as", []),
             options=options_of(layer).read(given["with"], "with") if "with" in given else {},
             block=given.get("block", ""),
             constant=_constant(given["constant"], value.line) if "constant" in given else None,
@@ -256,7 +259,9 @@ def _contradiction(given: dict[str, Any]) -> str | None:
     if "layer" not in given:
         if isinstance(given.get("ops"), dict):
             return "`ops` takes a list, such as `ops: [{flip: 0}]`."
-        return next((f"`{key}` needs a `layer`." for key in ("with", "omit", "rename") if key in given), None)
+        return next((f"`{key}` needs a `layer`." for key in ("as", "with", "omit", "rename") if key in given), None)
+    if "as" in given and not len(given["from"]) == len(given["as"]) == len(set(given["as"])):
+        return "`as` needs a name of its own for each path in `from`."
     return None
 
 

@@ -18,7 +18,7 @@ from tf2torch.mapping.templates import CaptureError, Captures, Template
 from tf2torch.plan import Target
 from tf2torch.plan.build import ShapeError
 from tf2torch.recipes import RECIPES, Misfit, StoredLayer
-from tf2torch.recipes.registry import with_usual_name
+from tf2torch.recipes.registry import as_one_layer, with_usual_name
 
 MAX_BLOCK_DEPTH = 100
 MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the source again
@@ -191,7 +191,9 @@ class RuleWalker:
             matches += found
         source = ", ".join(self._resolver.join(match.route) for match in matches)
         nodes = [with_bias(match.node, self._biases) for match in matches]
-        if any_name and rule.layer:
+        if rule.weight_names:
+            nodes = [as_one_layer(dict(zip(rule.weight_names, (match.node.tensor for match in matches), strict=True)))]
+        elif any_name and rule.layer:
             nodes = [with_usual_name(node, RECIPES[rule.layer]) for node in nodes]
         options = dict(rule.options)
         for name, given in rule.options.items():

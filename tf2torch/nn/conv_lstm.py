@@ -1,7 +1,7 @@
 """The convolutional LSTM, which torch lacks."""
 
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,8 @@ from tf2torch.nn.gates import Activated, Activation, RecurrentActivation, initia
 from tf2torch.nn.padding import Padding, Size, is_same, pad_same, per_axis
 
 
-class ConvLSTM2d(Activated, nn.Module):
-    """ConvLSTM2D: (N, T, C, H, W) -> every step's output (N, T, hidden_channels, H', W'), and the last (h, c).
-
-    `recurrent_activation` has no default, since Keras 2's is its hard sigmoid and Keras 3's the sigmoid.
-    """
+class _ConvLSTM(Activated, nn.Module):
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -34,7 +31,8 @@ class ConvLSTM2d(Activated, nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.hidden_channels = in_channels, hidden_channels
-        self.kernel_size, self.stride, self.dilation = (per_axis(size, 2) for size in (kernel_size, stride, dilation))
+        sizes = (per_axis(size, self._rank) for size in (kernel_size, stride, dilation))
+        self.kernel_size, self.stride, self.dilation = sizes
         self.padding = "same" if is_same(padding) else "valid"
         self._set_activations(activation, recurrent_activation)
 
@@ -52,18 +50,20 @@ class ConvLSTM2d(Activated, nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        if input.ndim != 5:
-            raise ValueError(f"Expected (batch, time, channels, height, width), not {tuple(input.shape)}.")
+        if input.ndim != 3 + self._rank:
+            axes = ", ".join(("depth", "height", "width")[-self._rank :])
+            raise ValueError(f"Expected (batch, time, channels, {axes}), not {tuple(input.shape)}.")
+        convolve = getattr(functional, f"conv{self._rank}d")
         frames = input.flatten(0, 1)
         if self.padding == "same":
             frames = pad_same(frames, self.kernel_size, self.stride, self.dilation)
-        from_input = functional.conv2d(frames, self.weight_ih, self.bias, self.stride, 0, self.dilation)
-        shape = (input.shape[0], self.hidden_channels, *from_input.shape[-2:])
+        from_input = convolve(frames, self.weight_ih, self.bias, self.stride, 0, self.dilation)
+        shape = (input.shape[0], self.hidden_channels, *from_input.shape[2:])
         hidden, cell = (initial_state(given, shape, input) for given in ((None, None) if hx is None else hx))
         outputs = []
         for current in torch.unflatten(from_input, 0, input.shape[:2]).unbind(1):
             # Keras applies stride, dilation and padding to the input only.
-            gates = current + functional.conv2d(pad_same(hidden, self.kernel_size), self.weight_hh)
+            gates = current + convolve(pad_same(hidden, self.kernel_size), self.weight_hh)
             hidden, cell = lstm_step(gates, cell, self, axis=1)
             outputs.append(hidden)
         return torch.stack(outputs, 1), (hidden, cell)
@@ -72,3 +72,24 @@ class ConvLSTM2d(Activated, nn.Module):
         names = ("kernel_size", "stride", "padding", "dilation")
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{self.in_channels}, {self.hidden_channels}, {settings}, {self._activations_repr()}"
+
+
+class ConvLSTM1d(_ConvLSTM):
+    """ConvLSTM1D: (N, T, C, L) -> every step's output, and the last (h, c)."""
+
+    _rank = 1
+
+
+class ConvLSTM2d(_ConvLSTM):
+    """ConvLSTM2D: (N, T, C, H, W) -> every step's output (N, T, hidden_channels, H', W'), and the last (h, c).
+
+    `recurrent_activation` has no default, since Keras 2's is its hard sigmoid and Keras 3's the sigmoid.
+    """
+
+    _rank = 2
+
+
+class ConvLSTM3d(_ConvLSTM):
+    """ConvLSTM3D: (N, T, C, D, H, W) -> every step's output, and the last (h, c)."""
+
+    _rank = 3

@@ -62,19 +62,25 @@ def gru_step(
     bias_hh: Tensor | None,
     layer: Activated,
     reset_after: bool,
+    kept: Tensor | None = None,
 ) -> Tensor:
-    """`from_input` is the input's product with weight_ih, plus bias_ih."""
+    """`from_input` is the input's product with weight_ih, plus bias_ih. `kept` is the mask of recurrent dropout."""
+    seen = hidden if kept is None else hidden * kept
     sizes = [2 * hidden.shape[-1], hidden.shape[-1]]
     input_gates, input_new = torch.split(from_input, sizes, -1)
     weight_gates, weight_new = torch.split(weight_hh, sizes)
     bias_gates, bias_new = (None, None) if bias_hh is None else torch.split(bias_hh, sizes)
     gate, activation = _GATES[layer.recurrent_activation], _ACTIVATIONS[layer.activation]
-    reset, update = gate(input_gates + functional.linear(hidden, weight_gates, bias_gates)).chunk(2, -1)
+    reset, update = gate(input_gates + functional.linear(seen, weight_gates, bias_gates)).chunk(2, -1)
     if reset_after:
-        recalled = reset * functional.linear(hidden, weight_new, bias_new)
+        recalled = reset * functional.linear(seen, weight_new, bias_new)
     else:
-        recalled = functional.linear(reset * hidden, weight_new, bias_new)
+        recalled = functional.linear(reset * seen, weight_new, bias_new)
     return update * hidden + (1 - update) * activation(input_new + recalled)
+
+
+def rnn_step(total: Tensor, layer: Activated) -> Tensor:
+    return _ACTIVATIONS[layer.activation](total)
 
 
 def lstm_step(gates: Tensor, cell: Tensor, layer: Activated, axis: int = -1) -> tuple[Tensor, Tensor]:

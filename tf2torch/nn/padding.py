@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,3 +38,13 @@ def pad_same(x: Tensor, kernel_size: Sequence[int], stride: Size = 1, dilation: 
         total = max(span - 1 - (size - 1) % step, 0)
         amounts[:0] = total // 2, total - total // 2  # torch lists the last axis first
     return functional.pad(x, amounts, value=value)
+
+
+def mirror_pad(x: Tensor, amounts: Sequence[Sequence[int]], repeat_edge: bool) -> Tensor:
+    """tf.pad in the mode SYMMETRIC, or without `repeat_edge` REFLECT. `amounts` has a pair for each axis."""
+    skipped = 0 if repeat_edge else 1
+    for axis, (before, after) in enumerate(amounts):
+        if before or after:
+            first, last = x.narrow(axis, skipped, before), x.narrow(axis, x.shape[axis] - skipped - after, after)
+            x = torch.cat([first.flip(axis), x, last.flip(axis)], axis)
+    return x

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tf2torch.checkpoint import Node, Tensor, layouts
-from tf2torch.checkpoint.stated_layer import LSTM_GATES
+from tf2torch.checkpoint.stated_layer import GRU_GATES, LSTM_GATES
 from tf2torch.common.boxes import Shape
 from tf2torch.common.specs import text
 from tf2torch.common.text import some
@@ -99,11 +99,14 @@ def _is_present(node: Node) -> bool:
 
 
 def _value_of(node: Node) -> Expr | None:
-    """TFLite stores an LSTM's weights gate by gate."""
+    """TFLite and Keras 1 store a recurrent layer's weights gate by gate."""
     if node.tensor:
         return _in_tensorflow_order(node.tensor)
-    gates = [child.tensor for name in LSTM_GATES if (child := node.children.get(name)) and child.tensor]
-    return build.concat([_in_tensorflow_order(gate) for gate in gates], -1) if len(gates) == len(LSTM_GATES) else None
+    for names in (LSTM_GATES, GRU_GATES):
+        gates = [child.tensor for name in names if (child := node.children.get(name)) and child.tensor]
+        if len(gates) == len(names):
+            return build.concat([_in_tensorflow_order(gate) for gate in gates], -1)
+    return None
 
 
 def _in_tensorflow_order(tensor: Tensor) -> Expr:

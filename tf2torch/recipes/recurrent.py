@@ -218,12 +218,12 @@ def conv_lstm(layer: StoredLayer) -> Weights:
     """ConvLSTM2D to tf2torch.nn.ConvLSTM2d."""
 
     def convert(cell: StoredLayer) -> Weights:
-        kernel = cell.main(KERNEL, [4])
-        recurrent = cell.need([RECURRENT_KERNEL], (*kernel.shape[:2], _units(kernel, 4), kernel.shape[3]))
+        kernel = cell.main(KERNEL, [3, 4, 5])
+        recurrent = cell.need([RECURRENT_KERNEL], (*kernel.shape[:-2], _units(kernel, 4), kernel.shape[-1]))
         return {
             "weight_ih": CONV.to_torch(kernel),
             "weight_hh": CONV.to_torch(recurrent),
-            **cell.bias(kernel.shape[3]),
+            **cell.bias(kernel.shape[-1]),
         }
 
     return each_cell(layer, convert, cell=True)
@@ -281,6 +281,8 @@ def _keras_gru(cell: StoredLayer) -> tuple[Weights, bool | None]:
     bias, size = cell.get(BIAS), kernel.shape[1]
     if bias is None:
         return _torch_weights(kernel, recurrent, None), None
+    if second := cell.get(["recurrent_bias"], (size,)):  # TFLite stores the two rows apart
+        return _torch_weights(kernel, recurrent, *(_reorder(row, _KERAS_GRU_GATES) for row in (bias, second))), True
     if bias.shape == (size,):
         return _torch_weights(kernel, recurrent, _reorder(bias, _KERAS_GRU_GATES)), False
     both = build.reshape(bias, (2, size)) if _is_cudnn(cell, kernel) else cell.need(BIAS, (2, size))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -27,6 +27,16 @@ def tensors_taken(recipe: str, node: Node, **options: Any) -> list[Tensor]:
     except (Misfit, ShapeError):
         return []
     return list(dict.fromkeys(t for value in made.values() if isinstance(value, Expr) for t in value.sources()))
+
+
+def as_one_layer(weights: Mapping[str, Tensor | None]) -> Node:
+    """A layer that holds these tensors under these names, wherever the source keeps them."""
+    layer = Node()
+    for name, tensor in weights.items():
+        if tensor is None:
+            raise Misfit(f"the path for its {name} is not one tensor")
+        layer.insert(name.split("/")).tensor = tensor
+    return layer
 
 
 def with_usual_name(node: Node, recipe: Recipe) -> Node:

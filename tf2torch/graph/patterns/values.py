@@ -85,7 +85,8 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *operands: function(*operands)
 
 
-_OPS: dict[str, Callable[..., Any]] = {
+# Each takes the op's attributes and its operands. Arrays of objects stand for numbers that are not known yet.
+NUMPY_OPS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Add", "AddV2"), _elementwise(np.add)),
     "Sub": _elementwise(np.subtract),
     "Mul": _elementwise(np.multiply),
@@ -292,13 +293,13 @@ class Values:
             known: list[Any] = [None if isinstance(size, str) else size for size in sizes]
             shape = known if trial is None else self.shape(node.inputs[0], trial)
             result = shape if kind == "Shape" else prod(shape) if kind == "Size" else len(shape)
-        elif kind in _OPS:
+        elif kind in NUMPY_OPS:
             operands = []
             for source in node.inputs:
                 if (operand := self._value(source, trial, depth)) is None:
                     return None
                 operands.append(operand)
-            result = _OPS[kind](node.attrs, *operands)
+            result = NUMPY_OPS[kind](node.attrs, *operands)
             if kind == "Unpack":
                 result = result[index_of(tensor)]
         if result is None or np.size(result) > MAX_SIZE:

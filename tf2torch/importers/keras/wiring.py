@@ -192,7 +192,9 @@ class _Builder:
         is_custom = any(inner.is_custom_class or inner.has_custom_activation for inner in layer.walk())
         kind, origin = "Functional" if layer.members else layer.kind, self._origin(layer, name)
         make = CustomLayer if layer.is_custom_class else Layer
-        return make(name, kind, attrs=attrs, origin=origin, weights=layer.weights, scope=scope, is_custom=is_custom)
+        node = make(name, kind, attrs=attrs, origin=origin, weights=layer.weights, scope=scope, is_custom=is_custom)
+        node.is_keras3 = layer.version >= (3, 0)
+        return node
 
     def _origin(self, layer: Definition, full_name: str) -> str:
         """Nested models each define the layers that they share, and only the weights show that they are one."""

@@ -1,0 +1,31 @@
+"""Normalisation that torch lacks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class FrozenBatchNorm(nn.modules.batchnorm._BatchNorm):
+    """Uses its running statistics in training too, as Keras does with a frozen layer. Takes any number of axes."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+
+
+class Normalization(nn.Module):
+    """Keras' Normalization. `shape` is that of the buffers `mean` and `variance`, which broadcast over the input."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: int | Sequence[int], invert: bool = False) -> None:
+        super().__init__()
+        self.invert = invert
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, deviation = input.to(self.mean.dtype), self.variance.sqrt().clamp(min=1e-7)
+        return self.mean + x * deviation if self.invert else (x - self.mean) / deviation
