@@ -38,7 +38,7 @@ class Converter:
         unknown = {
             name: value
             for name, value in node.attrs.items()
-            if name not in self.settings and not common.fullmatch(name) and not self._is_default(name, value)
+            if not self.settings & {name, "*"} and not common.fullmatch(name) and not self._is_default(name, value)
         }
         if isinstance(node, Layer):
             unknown |= {
@@ -54,6 +54,7 @@ class Converter:
         return name in self.only and bool(self.only[name] == value)
 
 
+CUSTOM = "*"  # the kind under which the converter of custom layers is registered
 LAYERS: dict[str, Converter] = {}
 OPS: dict[str, Converter] = {}
 
@@ -66,7 +67,10 @@ def layer(
     arguments: str = "",
     keeps_mask: bool = False,
 ) -> Callable[[_Convert], _Convert]:
-    """Register a converter of Keras layers. Names are parted by spaces, and `#` in a kind stands for 1, 2 and 3."""
+    """Register a converter of Keras layers. Names are parted by spaces, and `#` in a kind stands for 1, 2 and 3.
+
+    The setting `*` takes all of them, for a layer that does nothing at inference.
+    """
 
     def register(convert: _Convert) -> _Convert:
         known = frozenset(settings.split()), only or {}, frozenset(arguments.split())
@@ -87,6 +91,10 @@ def op(kinds: str, attrs: str = "", *, only: Mapping[str, Any] | None = None) ->
 
 
 def converter_of(node: Node) -> Converter:
+    if isinstance(node, Layer) and node.is_custom:
+        return LAYERS[CUSTOM]
+    if "_from_" in str(node.attrs.get("dtype")):
+        raise Unsupported("its weights are quantised. Port the float model")
     found = (LAYERS if isinstance(node, Layer) else OPS).get(node.kind)
     if found is None:
         raise Unsupported(f"there is no translation of this {'layer' if isinstance(node, Layer) else 'op'}")

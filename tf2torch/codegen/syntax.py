@@ -130,3 +130,8 @@ def identifier(text: str, fallback: str) -> str:
 @cache
 def _parsed(template: str) -> list[ast.stmt]:
     return ast.parse(template).body
+
+
+def shortest(number: Any) -> Any:
+    """Keras and TensorFlow store many settings as float32, which turns 0.3 into 0.30000001192092896."""
+    return plain_number(np.float32(number)) if isinstance(number, float) and np.float32(number) == number else number

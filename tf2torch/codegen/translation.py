@@ -7,6 +7,7 @@ Variables are `_v1_`, `_v2_mask` and so on, and members `_m1`, `_m2`. Code may a
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -71,7 +72,18 @@ class Translation:
     problems: list[Problem] = field(default_factory=list)  # with any of these, there is no model to write
     unfinished: list[Problem] = field(default_factory=list)  # layers whose `forward` is left to the user
     notes: list[str] = field(default_factory=list)  # what is not carried over, or differs
-    permutes: int = 0
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # the layers to which each remark applies
+    permutes: set[str] = field(default_factory=set)  # the variables that only hold other axes
+
+
+def needed(steps: Sequence[Step], variables: Iterable[str]) -> list[Step]:
+    """The steps that lead to these variables, or have an effect."""
+    wanted, kept = set(variables), []
+    for step in reversed(steps):
+        if not step.results or not wanted.isdisjoint(step.results):
+            kept.append(step)
+            wanted.update(step.variables)
+    return kept[::-1]
 
 
 def is_variable(name: str) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
 
@@ -12,31 +14,58 @@ from tf2torch.codegen.syntax import plain_number
 from tf2torch.codegen.translation import Rule
 from tf2torch.codegen.values import Constant, Order
 from tf2torch.common.boxes import Shape
+from tf2torch.inference.proposal import one_or_list
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import RECIPES, Misfit, StoredLayer, Supplied
+from tf2torch.recipes.layer import Weights
+from tf2torch.recipes.registry import as_one_layer
 
 
-def layer_rules(
-    checkpoint: Checkpoint, weights: Mapping[str, Tensor], recipe: str, options: Mapping[str, Any]
-) -> tuple[list[Rule], dict[str, Shape]]:
-    """The rules, and the shapes of what they write by torch's names. `weights` go by Keras' names."""
-    named = Node()
-    for name, tensor in weights.items():
-        named.insert(name.split("/")).tensor = tensor
+@dataclass
+class Fill:
+    """How a module gets its weights."""
+
+    rules: list[Rule] = field(default_factory=list)
+    shapes: dict[str, Shape] = field(default_factory=dict)  # by torch's names
+    supplied: tuple[str, ...] = ()  # neutral values that TensorFlow lacks, and so must not train
+    tensors: tuple[Tensor, ...] = ()
+
+    def without(self, names: Iterable[str]) -> Fill:
+        """For a module that lacks these supplied values."""
+        gone = sorted(names)
+        rules = [{**rule, "omit": one_or_list(gone)} if gone else rule for rule in self.rules]
+        shapes = {name: shape for name, shape in self.shapes.items() if name not in gone}
+        return Fill(rules, shapes, tuple(name for name in self.supplied if name not in gone), self.tensors)
+
+    def reshaped(self, shapes: Mapping[str, Shape]) -> Fill:
+        """With axes of size 1 added or removed."""
+        changed = {name: shape for name, shape in shapes.items() if shape != self.shapes[name]}
+        steps = {name: _rearranged(self.shapes[name], range(len(self.shapes[name])), shapes[name]) for name in changed}
+        ops = {"ops": steps} if changed else {}
+        return replace(self, rules=[{**rule, **ops} for rule in self.rules], shapes=self.shapes | changed)
+
+
+def by_recipe(checkpoint: Checkpoint, weights: Mapping[str, Tensor], recipe: str, options: Mapping[str, Any]) -> Fill:
+    """`weights` go by Keras' names. The rule names the layer if that gives the same values, and else each weight."""
+    if not weights:
+        raise Unsupported("the file does not hold its weights")
+    if any(checkpoint.tensors.get(tensor.path) is not tensor for tensor in weights.values()):
+        raise Unsupported("its weights are computed in the graph")
     try:
-        wanted = _converted(named, recipe, options)
+        made = RECIPES[recipe].convert(StoredLayer(as_one_layer(weights)), **options)
     except (Misfit, ShapeError) as error:
         raise Unsupported(str(error).rstrip(".")) from None
-    rule: Rule = {"from": "", "to": "", "layer": recipe, **({"with": dict(options)} if options else {})}
+    wanted = _values(made)
+    rule: Rule = {"from": [tensor.path for tensor in weights.values()], "as": list(weights)}
     for path, node in _scopes(checkpoint, weights):
-        try:
-            if _converted(node, recipe, options) == wanted:
-                return [{**rule, "from": path}], {name: value.shape for name, value in wanted.items()}
-        except (Misfit, ShapeError):
-            continue
-    paths = {name: tensor.path for name, tensor in weights.items()}
-    return [{**rule, "from": paths}], {name: value.shape for name, value in wanted.items()}
+        with suppress(Misfit, ShapeError):
+            if _values(RECIPES[recipe].convert(StoredLayer(node), **options)) == wanted:
+                rule = {"from": path or "."}
+                break
+    rule |= {"to": "", "layer": recipe, **({"with": dict(options)} if options else {})}
+    supplied = (name for name, value in made.items() if isinstance(value, Supplied) and value.value.dtype.kind != "int")
+    return Fill([rule], {name: value.shape for name, value in wanted.items()}, tuple(supplied), (*weights.values(),))
 
 
 def tensor_rule(checkpoint: Checkpoint, constant: Constant, order: Order, shape: Shape) -> Rule:
@@ -45,15 +74,18 @@ def tensor_rule(checkpoint: Checkpoint, constant: Constant, order: Order, shape:
     if checkpoint.tensors.get(tensor.path) is not tensor:
         values = [plain_number(number) for number in constant.array.transpose(order).flat]
         return {"to": "", "constant": {"value": values, "shape": list(shape), "dtype": constant.dtype}}
-    stored = [f"d{axis}" if size != 1 else "1" for axis, size in enumerate(tensor.shape)]
+    ops = _rearranged(tensor.shape, order, shape)
+    return {"from": tensor.path, "to": "", **({"ops": ops} if ops else {})}
+
+
+def _rearranged(given: Shape, order: Iterable[int], shape: Shape) -> list[dict[str, str]]:
+    stored = [f"d{axis}" if size != 1 else "1" for axis, size in enumerate(given)]
     moved = (stored[axis] for axis in order if stored[axis] != "1")
     wanted = [next(moved) if size != 1 else "1" for size in shape]
-    ops = {} if stored == wanted else {"ops": [{"rearrange": f"{' '.join(stored)} -> {' '.join(wanted)}".strip()}]}
-    return {"from": tensor.path, "to": "", **ops}
+    return [] if stored == wanted else [{"rearrange": f"{' '.join(stored)} -> {' '.join(wanted)}".strip()}]
 
 
-def _converted(node: Node, recipe: str, options: Mapping[str, Any]) -> dict[str, Expr]:
-    made = RECIPES[recipe].convert(StoredLayer(node), **options)
+def _values(made: Weights) -> dict[str, Expr]:
     return {name: value.value if isinstance(value, Supplied) else value for name, value in made.items()}
 
 

@@ -29,3 +29,10 @@ class PReLU(nn.Module):
 
     def extra_repr(self) -> str:
         return str(tuple(self.weight.shape))
+
+
+def sparsemax(x: Tensor, dim: int) -> Tensor:
+    """The closest probability distribution, in which small entries are exactly 0."""
+    ordered = x.sort(dim, descending=True).values
+    shifts = (ordered.cumsum(dim) - 1) / torch.ones_like(x).cumsum(dim)
+    return (x - shifts.amax(dim, keepdim=True)).relu()

@@ -29,6 +29,7 @@ class HeadAttention(nn.Module):
         causal: bool = False,
         window: int | None = None,
         zero_masked: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.heads, self.key_heads, value_size = heads, key_heads or heads, value_size or head_size
@@ -37,7 +38,8 @@ class HeadAttention(nn.Module):
         self.k_proj = nn.Linear(key_features or features, self.key_heads * head_size, bias)
         self.v_proj = nn.Linear(value_features or features, self.key_heads * value_size, bias)
         self.gate_proj = nn.Linear(features, heads * value_size, bias) if gated else None
-        self.out_proj = nn.Linear(heads * value_size, out_features or features, bias)
+        self.o_proj = nn.Linear(heads * value_size, out_features or features, bias)
+        self.to(dtype)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, and each head's attention weights."""
@@ -49,7 +51,7 @@ class HeadAttention(nn.Module):
         if allowed is not None and self.zero_masked:
             weights = weights * allowed
         mixed = (functional.dropout(weights, self.dropout, self.training) @ v).transpose(-3, -2).flatten(-2)
-        return self.out_proj(mixed if self.gate_proj is None else mixed * self.gate_proj(query).sigmoid()), weights
+        return self.o_proj(mixed if self.gate_proj is None else mixed * self.gate_proj(query).sigmoid()), weights
 
     def _by_head(self, x: Tensor, heads: int) -> Tensor:
         split = torch.unflatten(x, -1, (heads, -1)).transpose(-3, -2)

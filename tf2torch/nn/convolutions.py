@@ -1,8 +1,10 @@
 """Convolutions that pad and crop as TensorFlow does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tf2torch.nn.padding import Padding, Size, is_same, pad_same, spans
 
@@ -106,3 +108,15 @@ class SeparableConv2d(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = self.pointwise(self.depthwise(input))
         return output
+
+
+def conv_transpose_to(
+    x: Tensor, weight: Tensor, size: Sequence[int], *, stride: Sequence[int], dilation: Sequence[int], same: bool
+) -> Tensor:
+    """tf.nn.conv_transpose, which is told the size of its output."""
+    whole = getattr(functional, f"conv_transpose{len(size)}d")(x, weight, stride=stride, dilation=dilation)
+    amounts: list[int] = []
+    for length, wanted in zip(whole.shape[2:], size, strict=True):
+        start = max(length - wanted, 0) // 2 if same else 0
+        amounts[:0] = -start, wanted + start - length
+    return functional.pad(whole, amounts)

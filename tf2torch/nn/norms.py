@@ -20,12 +20,20 @@ class Normalization(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, shape: int | Sequence[int], invert: bool = False) -> None:
+    def __init__(self, shape: int | Sequence[int], invert: bool = False, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.invert = invert
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("mean", torch.zeros(shape, dtype=dtype))
+        self.register_buffer("variance", torch.ones(shape, dtype=dtype))
 
     def forward(self, input: Tensor) -> Tensor:
         x, deviation = input.to(self.mean.dtype), self.variance.sqrt().clamp(min=1e-7)
         return self.mean + x * deviation if self.invert else (x - self.mean) / deviation
+
+
+class LiveBatchNorm(nn.modules.batchnorm._BatchNorm):
+    """Uses the batch's statistics in evaluation mode too, as Keras does in a call with training=True."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        running = (self.running_mean, self.running_var) if self.training else (None, None)
+        return functional.batch_norm(input, *running, self.weight, self.bias, True, self.momentum or 0, self.eps)

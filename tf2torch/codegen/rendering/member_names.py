@@ -14,13 +14,13 @@ from tf2torch.codegen.syntax import identifier, source
 from tf2torch.codegen.translation import Member
 
 # nn.Module has these already.
-_RESERVED = """
+MODULE_ATTRIBUTES = """
 add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches eval extra_repr float
 forward get_buffer get_extra_state get_parameter get_submodule half ipu load_state_dict modules mtia named_buffers
 named_children named_modules named_parameters parameters register_buffer register_module register_parameter
 requires_grad_ reset_state set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
 zero_grad
-"""
+""".split()  # noqa: SIM905
 _ROLES = {
     r"BatchNorm": "bn",
     r"Norm": "norm",
@@ -126,7 +126,7 @@ def _role(member: Member, naming: Naming) -> str:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    totals, used, distinct = Counter(names), set(_RESERVED.split()), []
+    totals, used, distinct = Counter(names), set(MODULE_ATTRIBUTES), []
     for name in names:
         if totals[name] > 1 or name in used:
             stem = f"{name}_" if name[-1].isdigit() else name

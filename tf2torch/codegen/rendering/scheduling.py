@@ -1,4 +1,4 @@
-"""Drop the steps that nothing needs, and order the rest so that each branch is finished before the next begins."""
+"""Order the steps so that each branch is finished before the next begins."""
 
 from __future__ import annotations
 
@@ -13,19 +13,9 @@ def schedule(translation: Translation) -> Tree:
     result = as_code(next(iter(outputs.values())) if len(outputs) == 1 else dict(outputs))
     root = Body([source(value.code) for value in translation.inputs.values()], translation.steps, result)
     tree = Tree(root, dict(translation.members))
-    root.steps = _needed(root)
     if not any(map(tree.is_pinned, root.steps)):
         root.steps = _depth_first(root)
     return tree
-
-
-def _needed(body: Body) -> list[Step]:
-    wanted, kept = set(names_in(body.result)), []
-    for step in reversed(body.steps):
-        if not step.results or not wanted.isdisjoint(step.results):
-            kept.append(step)
-            wanted.update(step.variables)
-    return kept[::-1]
 
 
 def _depth_first(body: Body) -> list[Step]:
