@@ -41,7 +41,7 @@ def test_every_flag_in_a_message_exists_and_becomes_a_keyword():
     every_flag, found = {"--version"}.union(*FLAGS.values()), list(messages())
     assert len(found) > 100
     for file, message in found:
-        if file.name == "keywords.py":
+        if file.name in ("keywords.py", "formatting.py"):  # the second has flags of ruff
             continue
         assert set(FLAG.findall(message)) <= every_flag, (file, message)
         if {"cli", "listing", "demo"}.isdisjoint(file.parts):  # no Python verb uses those

@@ -124,8 +124,15 @@ class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
 class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
     """Takes nn.GRU's arguments. `reset_after` has no default, since the same weights fit either setting."""
 
-    def __init__(self, *args: Any, reset_after: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        *args: Any,
+        reset_after: bool,
+        recurrent_activation: RecurrentActivation = "sigmoid",
+        activation: Activation = "tanh",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, recurrent_activation=recurrent_activation, activation=activation, **kwargs)
         self.reset_after = reset_after
 
     def _is_fused(self) -> bool:
