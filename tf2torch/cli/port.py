@@ -27,5 +27,5 @@ def run(arguments: argparse.Namespace) -> int:
     result = with_flags(port)(**options.keywords_for(port, arguments))
     for note in result.notes:
         warn(note)
-    print(result.report)
+    print(result)
     return 0 if result else 1

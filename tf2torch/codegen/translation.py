@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from tf2torch.checkpoint import Tensor
 from tf2torch.codegen.syntax import Code, names_in
 from tf2torch.codegen.values import Value
 from tf2torch.graph import Node
@@ -73,6 +74,9 @@ class Translation:
     unfinished: list[Problem] = field(default_factory=list)  # layers whose `forward` is left to the user
     notes: list[str] = field(default_factory=list)  # what is not carried over, or differs
     left_out: dict[str, list[str]] = field(default_factory=dict)  # the layers to which each remark applies
+    written: set[Tensor] = field(default_factory=set)  # stored constants whose values are literals in the code
+    quantized: dict[str, tuple[float, int]] = field(default_factory=dict)  # the scale and zero point of such inputs
+    is_from_config: bool = True
     permutes: set[str] = field(default_factory=set)  # the variables that only hold other axes
 
 

@@ -14,9 +14,10 @@ from tf2torch.codegen.rendering.tree import BlockClass, Body, Tree
 from tf2torch.codegen.rendering.vendoring import LAYERS_MODULE
 from tf2torch.codegen.syntax import Code, identifier, names_in, rewrite, source
 from tf2torch.codegen.translation import Member, Translation, hint_of
-from tf2torch.codegen.values import Value
+from tf2torch.codegen.values import Value, held_as
 
 WEIGHTS_FILE = "model.safetensors"
+IMPORTED_NAMES = ("Tensor", "Path", "F", "WEIGHTS", "NotImplementedError", "Strings")
 _LOAD = '''
 def load(path: str | Path = WEIGHTS) -> {name}:
     """The model with its trained weights, in evaluation mode."""
@@ -105,7 +106,7 @@ class ModelFile:
     def _forward(self, body: Body, arguments: list[str], returned: str) -> str:
         statements = forward_statements(self._tree, self._naming, body, arguments)
         return _method(
-            "forward", [f"{name}: Tensor" for name in arguments], returned, list(map(self._source, statements))
+            "forward", [f"{name}: {'int' if name.startswith('size') and body is not self._tree.root else 'Tensor'}" for name in arguments], returned, list(map(self._source, statements))
         )
 
     def _reset_state(self) -> str:
@@ -179,4 +180,4 @@ def _shape(value: Value) -> str:
     if value.torch_shape is None:
         return "(...)"
     sizes = [("?" if axis else "N") if size is None else str(size) for axis, size in enumerate(value.torch_shape)]
-    return f"({', '.join(sizes)})" + ("" if value.dtype == "float32" else f" {value.dtype}")
+    return f"({', '.join(sizes)})" + ("" if held_as(value.dtype) == "float32" else f" {held_as(value.dtype)}")

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from tf2torch.codegen.rendering.formatting import formatted
 from tf2torch.codegen.syntax import Code, code, method, source, subscript
 from tf2torch.codegen.translation import Translation
-from tf2torch.codegen.values import Value
+from tf2torch.codegen.values import Value, held_as
 
+_PREFIX = "serving_default_"  # a graph's inputs may be named as tensors or as in the signature
 _TEMPLATE = '''"""A stand-in for the TensorFlow model: NumPy arrays in and out, with TensorFlow's names and layouts."""
 
 from collections.abc import Mapping
@@ -32,7 +33,14 @@ def predict_file(translation: Translation, arguments: Mapping[str, str]) -> str:
     inputs, outputs, lines = translation.inputs, translation.outputs, []
     if len(inputs) == 1:
         lines += ["if not isinstance(inputs, Mapping):", f"    inputs = {{{next(iter(inputs))!r}: inputs}}"]
-    lines += [f"{arguments[name]} = {source(_to_torch(name, value))}" for name, value in inputs.items()]
+    if not translation.is_from_config and not any(name.endswith(":0") or name.startswith(_PREFIX) for name in inputs):
+        lines.append(f"inputs = {{name.removeprefix({_PREFIX!r}).removesuffix(':0'): x for name, x in inputs.items()}}")
+    for name, value in inputs.items():
+        lines.append(f"{arguments[name]} = {source(_to_torch(name, value))}")
+        if name in translation.quantized:
+            scale, zero = translation.quantized[name]
+            lines.append(f"if np.asarray(inputs[{name!r}]).dtype.kind in 'iu':  # quantised, as the TFLite model takes it")
+            lines.append(f"    {arguments[name]} = ({arguments[name]} {'-' if zero >= 0 else '+'} {abs(zero)}) * {scale!r}")
     lines.append(f"outputs = model()({', '.join(arguments.values())})")
     returned = code("outputs")
     arrays = {
@@ -45,7 +53,7 @@ def predict_file(translation: Translation, arguments: Mapping[str, str]) -> str:
 
 
 def _to_torch(name: str, value: Value) -> Code:
-    tensor = code("torch.from_numpy(np.array(inputs[name], dtype))", name=name, dtype=value.dtype)
+    tensor = code("torch.from_numpy(np.array(inputs[name], dtype))", name=name, dtype=held_as(value.dtype))
     return method(tensor, "permute", *value.order) if value.permuted else tensor
 
 
@@ -53,4 +61,4 @@ def _to_numpy(tensor: Code, value: Value) -> Code:
     if value.permuted:
         tensor = method(tensor, "permute", *map(value.order.index, range(value.rank)))
     array = method(tensor, "numpy")
-    return method(array, "astype", value.dtype) if "int" in value.dtype else array
+    return method(array, "astype", value.dtype) if value.dtype not in (held_as(value.dtype), "bfloat16", "") else array

@@ -37,6 +37,10 @@ def layers_file(names: Iterable[str]) -> str:
     return formatted("\n".join([header, *imports, "", *rest]) + "\n", sort_imports=True)
 
 
+def vendored_names() -> list[str]:
+    return list(_definitions())
+
+
 @cache
 def _definitions() -> dict[str, _Definition]:
     """By name. The files of `nn` are joined into one, so a name must mean the same in all of them."""

@@ -14,6 +14,7 @@ from tf2torch.codegen.translation import is_member
 from tf2torch.codegen.values import Constant, Sizes, Term, Value, held_as, static
 from tf2torch.graph import Node, TensorType
 from tf2torch.graph.op_table import ASSIGNS
+from tf2torch.graph.patterns.values import FROM_VARIABLE
 
 
 @op("Const HostConst", "dtype value")
@@ -23,7 +24,10 @@ def constant(b: Builder, node: Node) -> Term:
         raise Unsupported("the file does not hold its values")
     if node.weight and tensor is not node.weight:
         b.remark("These parts of a partitioned variable are constants in the port")
+    # A frozen graph does not tell a learned scalar from one in a formula, and the second kind is far more common.
     is_weight = tensor is node.weight and tensor.dtype.kind == "float"
+    is_weight &= bool(tensor.shape) or node.kind != "Const" or FROM_VARIABLE in node.attrs
+    b.translation.written.add(tensor)
     return Constant(tensor, is_weight)
 
 

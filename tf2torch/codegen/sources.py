@@ -1,0 +1,52 @@
+"""Choose the graph to translate: the layers that a config lists, or else those found among the ops."""
+
+from __future__ import annotations
+
+from tf2torch.checkpoint import Checkpoint, SourceKind
+from tf2torch.codegen.translate import translate
+from tf2torch.codegen.translation import Translation
+from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.graph import Graph, Layer
+from tf2torch.graph.patterns import lift
+from tf2torch.importers.dispatch import layer_graph, op_graph
+from tf2torch.readers.keras_metadata import dropout_rates
+
+
+def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
+    graph = layer_graph(checkpoint, options)
+    translation = _with_notes(graph, checkpoint)
+    is_saved_model = checkpoint.source_kind is SourceKind.SAVED_MODEL
+    if _is_from_config(graph):
+        # The ops hold the maths of any layer, though less of how it trains.
+        if not (translation.problems or translation.unfinished) or not (is_saved_model or options.allow_code):
+            return translation
+    elif not is_saved_model or not dropout_rates(checkpoint.local):
+        return translation
+    ops = op_graph(checkpoint, options)
+    if is_saved_model:
+        _restore_dropout(ops, dropout_rates(checkpoint.local))
+    return _with_notes(lift(ops), checkpoint)
+
+
+def _is_from_config(graph: Graph) -> bool:
+    return any(isinstance(node, Layer) and "trainable" in node.attrs for node in graph.nodes.values())
+
+
+def _restore_dropout(graph: Graph, rates: dict[str, float]) -> None:
+    """Keras 2 leaves an Identity in the layer's scope, and stores the rate beside the graph."""
+    for node in list(graph.nodes.values()):
+        *_, scope, name = ["", *node.name.split("/")]
+        if node.kind == name == "Identity" and scope in rates:
+            attrs = {"rate": rates[scope]}
+            graph.nodes[node.name] = Layer(node.name, "Dropout", node.inputs, attrs, types=node.types, origin=scope)
+
+
+def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
+    translation = translate(graph, checkpoint)
+    translation.notes[:0] = graph.notes
+    translation.is_from_config = _is_from_config(graph)
+    for name, grid in getattr(graph, "quantized_inputs", {}).items():
+        translation.quantized[name] = grid.scales[0], grid.zero_points[0] if grid.zero_points else 0
+    if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):
+        translation.notes.append("This was written from a graph for inference, which shows no dropout and no frozen layers.")
+    return translation
