@@ -58,9 +58,10 @@ def test_expand_match_and_json(cli, tmp_path):
 def test_ops_of_a_training_graph_whose_output_cannot_be_found(cli, tmp_path):
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
-        x = v1.placeholder("float32", (None, 4), name="x")
-        with tf.name_scope("loss"):
-            loss = tf.reduce_sum(tf.tanh(x @ v1.get_variable("w", (4, 3)), name="hidden"))
+        x, other = (v1.placeholder("float32", (None, 4), name=name) for name in ("x", "other"))
+        with tf.name_scope("loss"):  # two towers, either of which may be the model
+            kernel = v1.get_variable("w", (4, 3))
+            loss = tf.reduce_sum(tf.tanh(x @ kernel, name="hidden") * tf.tanh(other @ kernel))
         v1.train.AdamOptimizer().minimize(loss)
         session.run(v1.global_variables_initializer())
         v1.train.Saver().save(session, str(tmp_path / "ck"))

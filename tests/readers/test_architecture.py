@@ -101,7 +101,7 @@ def test_an_architecture_that_cannot_run_leaves_the_weights_usable(tmp_path):
         with pytest.raises(Tf2TorchError, match="`allow_code"):
             recorded(weights, tmp_path, **options)
     result = tf2torch.infer_mapping(weights, nn.Sequential(nn.Linear(3, 2)))
-    assert result.complete and result.report is None and "--allow-code" in " ".join(result.notes)
+    assert result.complete and result.report is None and "`allow_code=True`" in " ".join(result.notes)
     trace = recorded(weights, tmp_path, allow_code=True)
     assert_outputs(trace, model(*inputs_of(trace)))
 

@@ -69,9 +69,12 @@ class _Mask(nn.Module):
         super().__init__()
         self.rnn1, self.rnn2 = nn.LSTM(size, 128, batch_first=True), nn.LSTM(128, 128, batch_first=True)
         self.dense = nn.Linear(128, size)
+        self.state1 = self.state2 = None
 
     def forward(self, x):
-        return self.dense(self.rnn2(self.rnn1(x)[0])[0]).sigmoid()
+        x, self.state1 = self.rnn1(x, self.state1)
+        x, self.state2 = self.rnn2(x, self.state2)
+        return self.dense(x).sigmoid()
 
 
 class _Norm(nn.Module):
@@ -85,7 +88,7 @@ class _Norm(nn.Module):
 
 
 class Dtln(nn.Module):
-    """One block of 512 samples, with the keys of dtln.yaml."""
+    """One block of 512 samples at a time, with the keys of dtln.yaml."""
 
     def __init__(self, eps=1e-14):
         super().__init__()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 # Where one of these cannot be run, its weights are still paired by names and shapes.
-_CONVERTED = (SourceKind.TFLITE, SourceKind.TFJS_GRAPH, SourceKind.TFJS_LAYERS)
+CONVERTED = (SourceKind.TFLITE, SourceKind.TFJS_GRAPH, SourceKind.TFJS_LAYERS)
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def recorded(checkpoint: Checkpoint, trace: PathLike | None, options: RecordingO
         try:
             record_again = record_trace(checkpoint, Path(folder) / "trace", options)
         except Tf2TorchError as error:
-            if checkpoint.source_kind not in _CONVERTED or options.any_given or isinstance(error, NothingToRun):
+            if checkpoint.source_kind not in CONVERTED or options.any_given or isinstance(error, NothingToRun):
                 raise
             (checkpoint.raw or checkpoint).notes.append(" ".join(str(error).splitlines()))
             raise NothingToRun(str(error)) from error

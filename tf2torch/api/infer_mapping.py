@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf2torch.api.arguments import PathLike, opened, recorded, torch_model, working_model
+from tf2torch.api.arguments import CONVERTED, PathLike, opened, recorded, torch_model, working_model
 from tf2torch.api.keywords import public
 from tf2torch.api.planning import checked_plan
 from tf2torch.api.verdicts import verified
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
-from tf2torch.common.errors import MappingError, NothingToRun, Tf2TorchError
+from tf2torch.common.errors import MappingError, NoFeedError, NothingToRun, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
@@ -121,7 +121,13 @@ def infer(
         run = None
         if model is not None and not weights_only and (verify or port is None):
             run = stack.enter_context((recorded if must_run else _recorded_if_possible)(weights, trace, options))
-        proposal = _propose(weights, model, port, hints, run)
+        try:
+            proposal = _propose(weights, model, port, hints, run)
+        except NoFeedError as error:
+            if must_run or trace is not None or options.any_given or checkpoint.source_kind not in CONVERTED:
+                raise
+            run, proposal = None, _propose(weights, model, port, hints, None)
+            proposal.notes.append(" ".join(str(error).splitlines()))
         proposal.notes += checkpoint.notes
         unmarked = write_mapping(proposal, weights)
         text = with_verification(unmarked, "pending" if run and verify else "skipped")

@@ -35,5 +35,9 @@ class UnknownPathError(SourceError, KeyError):
     __str__ = Exception.__str__  # KeyError would quote the whole message
 
 
+class NoFeedError(Tf2TorchError):
+    """The torch model does not run on the source's inputs."""
+
+
 class UnknownOutputError(Tf2TorchError):
     """A graph names no outputs, and none can be told from its losses and summaries."""

@@ -191,7 +191,10 @@ class Call:
         sequence = value if is_sequence else sequence.clone()
         hidden = (state[0] if isinstance(state, tuple) else state).clone()
         directions = 1 + module.bidirectional
-        steps = sequence.movedim(1 if module.batch_first and sequence.ndim == 3 else 0, 0).chunk(directions, dim=-1)
+        time_axis = int(module.batch_first and sequence.ndim == 3)
+        if sequence.ndim == 3 and sequence.shape[1 - time_axis] != hidden.shape[1]:  # a repair changed batch_first
+            time_axis = 1 - time_axis
+        steps = sequence.movedim(time_axis, 0).chunk(directions, dim=-1)
         for direction, half in enumerate(steps):
             end = 0 if direction else self._last_steps
             if not is_sequence:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tf2torch.checkpoint import Tensor as Stored
-from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.errors import NoFeedError
 from tf2torch.frontends.torch.recorder import Recorder
 from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.graph import Graph
@@ -65,7 +65,7 @@ def first_run(
 
     A wrong feed fails at the first layer, so trying them all is cheap, and the right one runs only once.
     """
-    best: tuple[tuple[int, bool, float, int], PatchedRun] | None = None
+    best: tuple[tuple[int, bool, bool, float, int], PatchedRun] | None = None
     full_runs = 0
     for feed in islice(_feeds(subject, ignored, declared or Interface()), _MAX_FEEDS):
         attempt = _UntilFault(patcher := new_patcher())
@@ -76,8 +76,11 @@ def first_run(
         error = _output_error(run)
         if error < _AGREES:
             return run, patcher
-        score = len(attempt.passed), run.failure is None, -min(error, _NEAR), attempt.progress + bool(run.called)
-        if best is None or score > best[0]:
+        is_usual = all("->" not in (link.layout or "") for link in feed.interface.inputs.values())
+        progress = attempt.progress + bool(run.called)
+        score = len(attempt.passed), run.failure is None, is_usual, -min(error, _NEAR), progress
+        # An added axis broadcasts, and so may get a layer further by luck. The outputs' shapes give it away.
+        if best is None or (score > best[0] and (is_usual or _has_right_shapes(run) or not _has_right_shapes(best[1]))):
             best = score, run
         if run.is_complete and attempt.passed:
             full_runs += 1
@@ -93,6 +96,11 @@ def first_run(
 def _output_error(run: PatchedRun) -> float:
     pairs = pair_outputs(run) if run.is_complete else []
     return max((pair.error for pair in pairs if pair.expected is not None), default=float("inf"))
+
+
+def _has_right_shapes(run: PatchedRun) -> bool:
+    """Whether the untouched model gives outputs of TensorFlow's shapes on this run's feed."""
+    return _output_error(run_patched(run.subject, run.feed, lambda call: Patch(call.output))) < float("inf")
 
 
 class _UntilFault:
@@ -129,10 +137,10 @@ def record_model(subject: Subject, ignored: Collection[Stored]) -> Graph:
     raise _no_feed_error(subject, max(failures, key=lambda failure: failure[0])[1])
 
 
-def _no_feed_error(subject: Subject, failure: Exception) -> Tf2TorchError:
+def _no_feed_error(subject: Subject, failure: Exception) -> NoFeedError:
     flow = subject.flow
     inputs = ", ".join(f"{name} of shape {flow.shapes[value]}" for name, value in flow.trace.graph.inputs.items())
-    return Tf2TorchError(
+    return NoFeedError(
         f"The torch model does not run on TensorFlow's inputs, {inputs}, in any usual layout or order: "
         f"{type(failure).__name__}: {failure}\nGive its forward() the same inputs, or say how it takes them under "
         "`interface:` in the mapping."

@@ -79,8 +79,9 @@ def record_trace(
 
 def _require_numbers(model: Model) -> None:
     if texts := [wanted.name for wanted in model.inputs or () if wanted.dtype in ("string", "variant", "resource")]:
+        inner = f"--input-tensor with {some(model.inner_inputs)}, " if model.inner_inputs else ""
         raise Tf2TorchError(
-            f"The input {some(texts)} takes text or serialised records, and only numbers can be recorded. Pass "
+            f"The input {some(texts)} takes text or serialised records, and only numbers can be recorded. Pass {inner}"
             "--signature with one that takes arrays, or --tf-model SPEC with the model behind the parsing."
         )
 
