@@ -1,11 +1,13 @@
 """Port a model without the verifier, and run the result, so that Keras or TensorFlow can be the oracle."""
 
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from ruff.__main__ import find_ruff_bin
 
 from tf2torch.api.port import write_port
 from tf2torch.common.recording_options import RecordingOptions
@@ -36,12 +38,25 @@ def ported(source, **recording):
     return port
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=1e-5, name=""):
     actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape
-    assert actual.dtype == expected.dtype
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
     error = np.linalg.norm(actual.astype(complex) - expected.astype(complex))
-    assert error <= tolerance * np.linalg.norm(expected.astype(complex))
+    assert error <= tolerance * np.linalg.norm(expected.astype(complex)), name
+
+
+def assert_tidy(folder):
+    rules = "--select=E,F,W,I,B,UP,SIM,ANN001,ANN2"
+    done = subprocess.run([find_ruff_bin(), "check", "--isolated", "--line-length=120", rules, "."], cwd=folder)
+    assert done.returncode == 0
+
+
+def example(tensor, rng, batch=2):
+    """Values for one of a Keras model's inputs."""
+    shape, dtype = [batch, *(size or 7 for size in tensor.shape[1:])], getattr(tensor.dtype, "name", tensor.dtype)
+    if dtype == "string":
+        return rng.choice(["a", "b", "B a!", ""], shape).astype(object)
+    return (rng.integers(0, 5, shape) if "int" in dtype else rng.normal(size=shape)).astype(dtype)
 
 
 def check_keras(model, folder, *inputs, suffix=".keras", tolerance=1e-5):
@@ -49,7 +64,7 @@ def check_keras(model, folder, *inputs, suffix=".keras", tolerance=1e-5):
     model.save(path := Path(folder) / f"source{suffix}")
     port = ported(path)
     names = [tensor._keras_history[0].name for tensor in model.inputs]
-    expected = model(list(inputs) if len(inputs) > 1 else inputs[0])
+    expected = model(list(inputs) if len(inputs) > 1 else inputs[0], training=False)
     actual = port.predict(dict(zip(names, inputs, strict=True)))
     for ours, theirs in zip(actual.values(), expected if isinstance(expected, list) else [expected], strict=True):
         assert_close(ours, theirs, tolerance)

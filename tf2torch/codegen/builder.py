@@ -82,8 +82,9 @@ class Builder:
                 self.terms[tensor] = self._stand_in(self.graph.type_of(tensor))
         try:
             results = self.convert(node)
-        except Unsupported as reason:
-            self._add_problem(node, str(reason))
+        except (Unsupported, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            is_known = isinstance(error, Unsupported)  # the others come of settings and shapes that no Keras writes
+            self._add_problem(node, str(error) if is_known else f"it is not built as expected ({error!r:.200})")
             results = [self._stand_in(given) for given in node.types]
         self.terms |= {f"{node.name}:{index}": term for index, term in enumerate(results)}
 

@@ -1,4 +1,4 @@
-"""Activations that have weights."""
+"""Activations that torch lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,3 +36,11 @@ def sparsemax(x: Tensor, dim: int) -> Tensor:
     ordered = x.sort(dim, descending=True).values
     shifts = (ordered.cumsum(dim) - 1) / torch.ones_like(x).cumsum(dim)
     return (x - shifts.amax(dim, keepdim=True)).relu()
+
+
+def ternary(kernel: Tensor, threshold: float | None) -> Tensor:
+    """The kernel as TernaryDense applies it. The gradient passes straight through the rounding."""
+    size = kernel.abs().mean()
+    signs = kernel.sign() * (kernel.abs() > (size / 2 if threshold is None else threshold))
+    rounded = kernel + (signs - kernel).detach()
+    return rounded * size if threshold is None else rounded

@@ -78,7 +78,8 @@ def _by_signature(path: Path, head: bytes) -> Format | None:
         return DUMP
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 32:
         return SAFETENSORS
-    if any(head.startswith(b"\x89HDF\r\n\x1a\n", offset) for offset in (0, 512, 1024, 2048)):
+    # The weights in a .keras zip may happen to start at one of these offsets too.
+    if not head.startswith(b"PK") and any(head.startswith(b"\x89HDF\r\n\x1a\n", at) for at in (0, 512, 1024, 2048)):
         return ARCHIVE if head[257:262] == b"ustar" else HDF5
     if head[4:8] == b"TFL3":
         return TFLITE

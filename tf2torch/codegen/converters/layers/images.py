@@ -66,7 +66,7 @@ def resizing(b: Builder, node: Layer) -> Value:
     )
 
 
-@layer("CenterCrop RandomCrop", "height width data_format", only={"training": False})
+@layer("CenterCrop RandomCrop", "height width data_format rng_type", only={"training": False})
 def crop(b: Builder, node: Layer) -> Value:
     x, wanted = image(b), (node.attrs["height"], node.attrs["width"])
     if node.kind == "RandomCrop":
@@ -113,8 +113,8 @@ _SPECTRA = {
     "imag": "imag",
     "stft": "torch.cat([real, imag], -1)",
     "angle": "torch.atan2(imag, real)",
-    "magnitude": "torch.hypot(real, imag)",
-    "log": "torch.log((real**2 + imag**2).clamp(min=1e-7))",
+    "magnitude": "torch.sqrt((real**2 + imag**2).clamp(min=1e-7))",
+    "log": "torch.log((real**2 + imag**2).clamp(min=1e-7)) / 2",
 }
 
 
@@ -128,15 +128,17 @@ def stft_spectrogram(b: Builder, node: Layer) -> Term:
     given, x = node.attrs, b.channels_first(b.real(0, 3))
     if given["mode"] not in (*_SPECTRA, "psd"):
         raise Unsupported(f"there is no translation of mode={given['mode']!r:.40}")
+    if len(node.weights) != (1 if given["mode"] in ("real", "imag") else 2):
+        raise Unsupported("the file does not hold its kernels")
     if given["padding"] == "same":
         x = b.each("tf2torch.nn.pad_same(x, [length], step)", x, length=given["frame_length"], step=given["frame_step"])
     frames = b.assign(
         code("x.unfold(2, length, step)", x=x, length=given["frame_length"], step=given["frame_step"]), "frames"
     )
+    kernels = dict(zip(("imag",) if given["mode"] == "imag" else ("real", "imag"), node.weights, strict=False))
     parts = {
-        part: b.assign(code("frames @ kernel[:, 0]", frames=frames, kernel=b.plain(b.weight(f"{part}_kernel"))), part)
-        for part in ("real", "imag")
-        if f"{part}_kernel" in node.weights
+        part: b.assign(code("frames @ kernel[:, 0]", frames=frames, kernel=b.plain(b.weight(name))), part)
+        for part, name in kernels.items()
     }
     if given["mode"] == "psd":
         formula = "F.pad((real**2 + imag**2)[..., 1:-1], (1, 1)) + real**2 + imag**2"

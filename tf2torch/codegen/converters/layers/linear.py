@@ -36,12 +36,20 @@ def dense(b: Builder, node: Layer) -> Value:
         fill = b.fill_from(**parts)
     else:
         if isinstance(x.shortcut, Unmoved) and not b.is_general:
-            x, options = x.shortcut.value, {"flatten": x.shortcut.channels}
+            x, options = x.shortcut.value, {"flatten": [x.shortcut.channels]}
         fill = b.fill("dense", options)
     name, args, kwargs = b.built("dense", fill)
     like = TensorType(x.dtype, x.shape and (*x.shape[:-1], args[1]))
     result = b.result(call(b.module(name, *args, fill=fill, **kwargs), x), x.permuted, like)
     return activate(b, result, node.attrs["activation"])
+
+
+@layer("TernaryDense", "units threshold activation use_bias", keeps_mask=True)
+def ternary_dense(b: Builder, node: Layer) -> Value:
+    kernel = call("tf2torch.nn.ternary", b.plain(b.weight("kernel")), node.attrs["threshold"])
+    bias = b.plain(b.weight("bias")) if node.attrs["use_bias"] else None
+    result = code("x @ kernel + bias" if bias else "x @ kernel", x=b.plain(b.real()), kernel=kernel, bias=bias)
+    return activate(b, b.result(result), node.attrs["activation"])
 
 
 @layer("EinsumDense", "equation output_shape activation bias_axes use_bias", keeps_mask=True)
