@@ -73,7 +73,7 @@ def keras2_cases(x):
         tf.reshape(x, [tf.shape(x)[0], -1, 2]),
         tf.transpose(x, [0, 2, 1, 3]),
         tf.expand_dims(x, -1),
-        x[..., 1:3],
+        x[:, :, :, 1:3],
     )
     yield from (
         *tf.split(x, [1, 3], -1),

@@ -29,8 +29,11 @@ def masked_branches(keras, x, y, state):
         yield layers.GRU(2)(kept(x))
     yield layers.GRU(2)(layers.Conv1D(2, 1)(x))
     yield layers.GlobalMaxPooling1D()(x)
-    yield layers.MultiHeadAttention(2, 2)(x, y)
-    yield from layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True, return_attention_scores=True)
+    # Keras 3 takes the masks off the inputs of this layer, so it gets tensors of its own.
+    query, value = layers.Dense(4)(x), layers.Dense(4)(y)
+    yield layers.GRU(2)(layers.Add()([query, layers.MultiHeadAttention(2, 2)(query, value)]))
+    query = layers.Dense(4)(x)
+    yield from layers.MultiHeadAttention(2, 3)(query, query, use_causal_mask=True, return_attention_scores=True)
     yield layers.Attention(use_scale=True)([x, y], use_causal_mask=True)
     yield layers.AdditiveAttention()([x, y])
 

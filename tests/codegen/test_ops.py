@@ -28,7 +28,7 @@ def looped(x):
 
 CASES = {
     **{name: lambda x, name=name: getattr(tf.math, name)(tf.tanh(x) * 0.99) for name in UNARY.split()},
-    **{name: lambda x, name=name: getattr(tf.math, name)(x, x[:, :1, :, ::-1]) for name in BINARY.split()},
+    **{name: lambda x, name=name: getattr(tf.math, name)(x, tf.round(x[:, :1, :, ::-1] * 2)) for name in BINARY.split()},
     **{
         f"{name}_{at}": lambda x, name=name, axes=axes, kept=kept: getattr(tf, f"reduce_{name}")(x, axes, kept)
         for name in ("sum", "mean", "max", "min", "prod", "logsumexp")

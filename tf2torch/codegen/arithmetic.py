@@ -41,7 +41,7 @@ _FORMULAS: dict[str, tuple[str, Callable[..., Any]]] = {
 def is_number(term: Term) -> bool:
     """Whether it can be written as one Python number."""
     if isinstance(term, Constant):
-        return not term.is_weight and math.prod(term.shape) == 1 and term.tensor.dtype.kind in ("int", "float", "bool")
+        return not term.is_weight and math.prod(term.shape) == 1 and term.dtype != "string"
     return isinstance(term, Sizes) and term.array.size == 1
 
 

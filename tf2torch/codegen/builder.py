@@ -204,6 +204,18 @@ class Builder:
         term = self.term(operand)
         return term.mask if isinstance(term, Value) else None
 
+    def passed_mask(self) -> Value | None:
+        """The mask of a recurrent or TimeDistributed layer's output. Keras 3.16 drops it there.
+
+        Earlier versions of Keras 3 do not, but their configs name the mask in each call that takes one.
+        """
+        assert isinstance(self.node, Layer)
+        if (mask := self.mask()) is None or not self.node.is_keras3:
+            return mask
+        if "mask" not in self.node.kwargs:
+            self.remark("As in Keras 3.16, later layers do not see the mask after")
+        return None
+
     def array(self, operand: Given) -> Array:
         """The values of an operand that must be known now, such as an axis."""
         term = self.term(operand)

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
+
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.codegen.translate import translate
 from tf2torch.codegen.translation import Translation
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import Graph, Layer
 from tf2torch.graph.patterns import lift
-from tf2torch.importers.dispatch import layer_graph, op_graph
+from tf2torch.importers.dispatch import config_graph, layer_graph, op_graph
 from tf2torch.readers.keras_metadata import dropout_rates
 
 
 def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
-    graph = layer_graph(checkpoint, options)
-    translation = _with_notes(graph, checkpoint)
-    is_saved_model = checkpoint.source_kind is SourceKind.SAVED_MODEL
-    if _is_from_config(graph):
-        # The ops hold the maths of any layer, though less of how it trains.
-        if not (translation.problems or translation.unfinished) or not (is_saved_model or options.allow_code):
-            return translation
-    elif not is_saved_model or not dropout_rates(checkpoint.local):
-        return translation
-    ops = op_graph(checkpoint, options)
-    if is_saved_model:
+    """The ops hold the maths of any layer, and a config more of how the model trains."""
+    if checkpoint.source_kind is SourceKind.SAVED_MODEL and options.tf_model is None and find_spec("tensorflow"):
+        ops, listed = op_graph(checkpoint, options), config_graph(checkpoint, options)
+        # A signature with other names may also compute something else than the Keras model does.
+        if listed and ({*listed.inputs}, {*listed.outputs}) == ({*ops.inputs}, {*ops.outputs}):
+            translation = _with_notes(listed, checkpoint)
+            if not (translation.problems or translation.unfinished):
+                return translation
         _restore_dropout(ops, dropout_rates(checkpoint.local))
-    return _with_notes(lift(ops), checkpoint)
+        return _with_notes(lift(ops), checkpoint)
+    translation = _with_notes(layer_graph(checkpoint, options), checkpoint)
+    if translation.is_from_config and options.allow_code and (translation.problems or translation.unfinished):
+        return _with_notes(lift(op_graph(checkpoint, options)), checkpoint)
+    return translation
 
 
 def _is_from_config(graph: Graph) -> bool:
@@ -45,6 +48,8 @@ def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
     translation = translate(graph, checkpoint)
     translation.notes[:0] = graph.notes
     translation.is_from_config = _is_from_config(graph)
+    if checkpoint.source_kind is SourceKind.TFLITE:
+        translation.aliases = {graph.producer(tensor).origin: name for name, tensor in graph.inputs.items()}
     for name, grid in getattr(graph, "quantized_inputs", {}).items():
         translation.quantized[name] = grid.scales[0], grid.zero_points[0] if grid.zero_points else 0
     if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):

@@ -66,7 +66,7 @@ def as_code(value: Any) -> Code:
         return code("torch.nan" if math.isnan(value) else "torch.inf" if value > 0 else "-torch.inf")
     if isinstance(value, int | float) and math.copysign(1, value) < 0:
         return ast.UnaryOp(ast.USub(), ast.Constant(-value))  # so that it gets brackets in -1 ** x
-    if value is None or value is ... or isinstance(value, bool | int | float | str | bytes):
+    if value is None or value is ... or isinstance(value, bool | int | float | complex | str | bytes):
         return ast.Constant(value)
     if isinstance(value, tuple):
         return ast.Tuple([as_code(item) for item in value], ast.Load())

@@ -72,6 +72,8 @@ def tensor_rule(checkpoint: Checkpoint, constant: Constant, order: Order, shape:
     """Write the tensor with its axes in this order, and then with axes of size 1 added or removed."""
     tensor = constant.tensor
     if checkpoint.tensors.get(tensor.path) is not tensor:
+        if "complex" in constant.dtype:
+            raise Unsupported("it takes a table of complex numbers that the file does not store as a tensor")
         values = [plain_number(number) for number in constant.array.transpose(order).flat]
         return {"to": "", "constant": {"value": values, "shape": list(shape), "dtype": constant.dtype}}
     ops = _rearranged(tensor.shape, order, shape)

@@ -52,7 +52,7 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
 
 def layer_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:
     """From the Keras config where there is one, and else from patterns over the ops."""
-    if (graph := _from_config(checkpoint, options)) is not None:
+    if (graph := config_graph(checkpoint, options)) is not None:
         return graph
 
     from tf2torch.graph.patterns import lift
@@ -92,7 +92,7 @@ def candidate_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULT
 
     Where a file names no outputs, that is more than the op graph: the guess at its outputs may be wrong, or fail.
     """
-    if checkpoint.source_kind is not SourceKind.SAVED_MODEL and (graph := _from_config(checkpoint, options)):
+    if checkpoint.source_kind is not SourceKind.SAVED_MODEL and (graph := config_graph(checkpoint, options)):
         return graph
     is_chosen = options.tf_model is not None or _chooses_ops(options) or options.input_shape
     if is_chosen or _is_tflite(checkpoint, options):
@@ -109,7 +109,8 @@ def _is_tflite(checkpoint: Checkpoint, options: RecordingOptions) -> bool:
     return checkpoint.source_kind is SourceKind.TFLITE and options.tf_model is None
 
 
-def _from_config(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | None:
+def config_graph(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | None:
+    """None if the source has no Keras config that lists its layers, or the options ask for its ops."""
     if isinstance(options.tf_model, str | os.PathLike) and os.fspath(options.tf_model).lower().endswith(".json"):
         from tf2torch.readers.keras.architecture import read_architecture
 

@@ -49,7 +49,7 @@ class _Inliner:
             if hasattr(statement, "body"):
                 fields: dict[str, Any] = dict(ast.iter_fields(statement))
                 fields |= {name: self.inline(fields[name]) for name in _BODIES if name in fields}
-                done[at] = type(statement)(**fields)
+                done[at] = _as_expression(type(statement)(**fields))
                 continue
             for name in [name for name in names_in(statement) if name in movable]:
                 place, value = movable[name]
@@ -89,6 +89,14 @@ class _Inliner:
 
     def _is_major(self, name: str) -> bool:
         return name in self._attributes and is_major(self._tree.members[name])
+
+
+def _as_expression(statement: ast.stmt) -> ast.stmt:
+    """A branch whose sides each only assign becomes one assignment."""
+    match statement:
+        case ast.If(test, [ast.Assign(targets, yes)], [ast.Assign(_, no)]):
+            return ast.Assign(targets, ast.IfExp(test, yes, no))
+    return statement
 
 
 def _is_in_comprehension(name: str, statement: ast.stmt) -> bool:
@@ -141,4 +149,8 @@ def _variable_names(
 
 
 def _without_self_assignments(statements: list[ast.stmt]) -> list[ast.stmt]:
+    for statement in statements:
+        match statement:  # a pair of which neither is used
+            case ast.Assign([ast.Tuple([_, ast.Tuple([ast.Name("_"), ast.Name("_")])] as parts)]):
+                parts[1] = code("_")
     return [s for s in statements if not isinstance(s, ast.Assign) or source(s.targets[0]) != source(s.value)]

@@ -33,7 +33,11 @@ def predict_file(translation: Translation, arguments: Mapping[str, str]) -> str:
     inputs, outputs, lines = translation.inputs, translation.outputs, []
     if len(inputs) == 1:
         lines += ["if not isinstance(inputs, Mapping):", f"    inputs = {{{next(iter(inputs))!r}: inputs}}"]
-    if not translation.is_from_config and not any(name.endswith(":0") or name.startswith(_PREFIX) for name in inputs):
+    aliases = {alias: name for alias, name in translation.aliases.items() if alias not in inputs}
+    if any(alias.removeprefix(_PREFIX).removesuffix(":0") != name for alias, name in aliases.items()):
+        lines.append(f"by_tensor = {source(code('aliases', aliases=aliases))}")
+        lines.append("inputs = {by_tensor.get(name, name): x for name, x in inputs.items()}")
+    elif not translation.is_from_config and not any(name.endswith(":0") or name.startswith(_PREFIX) for name in inputs):
         lines.append(f"inputs = {{name.removeprefix({_PREFIX!r}).removesuffix(':0'): x for name, x in inputs.items()}}")
     for name, value in inputs.items():
         lines.append(f"{arguments[name]} = {source(_to_torch(name, value))}")

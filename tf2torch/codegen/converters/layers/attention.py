@@ -30,6 +30,9 @@ def multi_head_attention(b: Builder, node: Layer) -> list[Value]:
     places: dict[str, Any] = {"query": Operand(0), "value": given["value"], "key": given.get("key")}
     masks = {name: b.mask(f"{name}_mask", place) for name, place in places.items() if place is not None}
     query, key, value = (b.plain(b.real(places[name] or given["value"], 3)) for name in ("query", "key", "value"))
+    for place in places.values() if node.is_keras3 else ():  # Keras 3 takes the masks off the tensors, for good
+        if place is not None and isinstance(term := b.term(place), Value):
+            b.terms[node.inputs[place.position]] = replace(term, mask=None)
     allowed = [
         code("mask[:, :, None]" if name == "query" else "mask[:, None]", mask=mask)
         for name, mask in masks.items()
@@ -135,8 +138,10 @@ def attention(b: Builder, node: Layer) -> list[Value]:
     allowed = [] if value_mask is None else [method(value_mask, "unsqueeze", -2)]
     if node.kwargs.get("use_causal_mask"):
         allowed.append(code("torch.ones_like(scores, dtype=torch.bool).tril()", scores=scores))
+    mask = b.assign(joined, "allowed") if (joined := _all(allowed)) else None
     formula = "scores.masked_fill(~mask, -1e9).softmax(-1)" if allowed else "scores.softmax(-1)"
-    weights = b.assign(code(formula, scores=scores, mask=_all(allowed)), "weights")
+    formula += " * mask" if allowed and node.is_keras3 else ""
+    weights = b.assign(code(formula, scores=scores, mask=mask), "weights")
     if node.attrs["dropout"] and node.kwargs.get("training") is not False:
         weights = b.assign(call(b.module("nn.Dropout", shortest(node.attrs["dropout"])), weights), "weights")
     formula = "weights @ value" if query_mask is None else "weights @ value * mask[..., None]"

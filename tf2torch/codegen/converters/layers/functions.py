@@ -133,6 +133,8 @@ def binary(b: Builder, node: Layer) -> Term:
     operands = [b.literal(node.kwargs[name]) for name in (("x1", "x2") if "x1" in node.kwargs else "xy")]
     if "Logical" in _BINARY[node.kind]:
         operands = [b.cast(x, "bool") if isinstance(x, Value) else x for x in operands]
+    if node.kind == "ops.divide" and all("int" in term.dtype for term in operands):
+        return b.op("RealDiv", *operands, like=b.output_type()._replace(dtype="float32"))
     return b.op(_BINARY[node.kind], *operands)
 
 

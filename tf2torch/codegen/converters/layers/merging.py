@@ -38,6 +38,7 @@ def merge(b: Builder, node: Layer) -> Value:
     operands, masks = _operands(b), [b.mask(operand=at) for at in range(len(node.inputs))]
     given = [mask.code for mask in masks if mask is not None]
     is_whole = len(given) == len(masks)
+    first_operand = operands[0]
     if skips := given and node.is_keras3 and node.kind in _SKIPPED:
         operands = [
             x if m is None else _filled(b, x, m, _SKIPPED[node.kind]) for x, m in zip(operands, masks, strict=True)
@@ -54,10 +55,11 @@ def merge(b: Builder, node: Layer) -> Value:
     first = next(mask for mask in masks if mask is not None)
     unique = list({id(part): part for part in given}.values())
     mask = b.let(_joined("a | b" if node.is_keras3 else "a & b", unique), first, hint="mask")
-    return replace(_filled(b, result, mask, 0) if skips else result, mask=mask)
+    unmasked = 0 if node.kind == "Multiply" else b.plain(first_operand)  # for steps that all operands mask
+    return replace(_filled(b, result, mask, unmasked) if skips else result, mask=mask)
 
 
-def _filled(b: Builder, x: Value, mask: Value, number: float) -> Value:
+def _filled(b: Builder, x: Value, mask: Value, number: float | Value) -> Value:
     return b.each("torch.where(mask[..., None], x, number)", b.plain(x), mask=mask, number=number)
 
 

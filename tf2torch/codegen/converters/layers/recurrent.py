@@ -169,12 +169,13 @@ def _one_way(
 
 
 def _results(
-    b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequence: bool, mask: Value | None
+    b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequence: bool
 ) -> list[Value]:
     results = [
         b.result(as_code(part), like=TensorType("float32"), index=at) for at, part in enumerate([*outputs, *states])
     ]
-    return [replace(x, mask=mask) if is_sequence and at < len(outputs) else x for at, x in enumerate(results)]
+    mask = b.passed_mask() if is_sequence else None
+    return [replace(x, mask=mask) if at < len(outputs) else x for at, x in enumerate(results)]
 
 
 @layer("SimpleRNN GRU LSTM RNN", f"cell {_CELL} {_TF1} {_LOOP}", arguments=f"{_CALL} training")
@@ -183,7 +184,7 @@ def recurrent(b: Builder, node: Layer) -> list[Value]:
     steps, last, states = _one_way(b, node, node.attrs, x, mask, initial)
     is_sequence = node.attrs["return_sequences"]
     output = (method(steps, "transpose", 0, 1) if node.attrs.get("time_major") else steps) if is_sequence else last
-    return _results(b, [output], states if node.attrs["return_state"] else [], is_sequence, b.mask())
+    return _results(b, [output], states if node.attrs["return_state"] else [], is_sequence)
 
 
 @layer("SimpleRNNCell GRUCell LSTMCell StackedRNNCells", f"cells {_CELL}", arguments="states training")
@@ -191,7 +192,7 @@ def cell(b: Builder, node: Layer) -> list[Value]:
     x, given = b.plain(b.real()), [b.plain(b.real(at)) for at in range(1, len(node.inputs))]
     steps = b.let(subscript(x, slice(None), None), TensorType(x.dtype))
     _, last, states = _one_way(b, node, {"go_backwards": False}, steps, None, given)
-    return _results(b, [last], states, False, None)
+    return _results(b, [last], states, False)
 
 
 _MERGES = {"concat": "torch.cat([a, b], -1)", "sum": "a + b", "mul": "a * b", "ave": "(a + b) / 2"}
@@ -216,7 +217,7 @@ def bidirectional(b: Builder, node: Layer) -> list[Value]:
         steps, states = _scan(b, [cells[0] for cells in stacks], x, mask, initial, loops[0])
         halves: list[Any] = [states[0], states[len(states) // 2]]
         if is_sequence and mode == "concat":
-            return _results(b, [steps], states if has_state else [], True, mask)
+            return _results(b, [steps], states if has_state else [], True)
         if is_sequence:
             halves = list(b.unpack(method(steps, "chunk", 2, -1), "forward", "backward"))
     else:
@@ -228,7 +229,7 @@ def bidirectional(b: Builder, node: Layer) -> list[Value]:
             halves.append((method(steps, "flip", 1) if part == "backward" else steps) if is_sequence else last)
             states += finals
     outputs = [code(_MERGES[mode], a=halves[0], b=halves[1])] if mode else halves
-    return _results(b, outputs, states if has_state else [], is_sequence, mask)
+    return _results(b, outputs, states if has_state else [], is_sequence)
 
 
 _CONV_LSTM = "filters kernel_size strides padding dilation_rate data_format activation recurrent_activation use_bias"

@@ -32,8 +32,12 @@ def model(b: Builder, node: Layer) -> Sequence[Term]:
     return b.run(node.attrs["graph"], [b.term(at) for at in range(len(node.inputs))])
 
 
-@layer("TimeDistributed", "layer", arguments="mask training", keeps_mask=True)
+@layer("TimeDistributed", "layer", arguments="mask training")
 def time_distributed(b: Builder, node: Layer) -> Value:
+    return replace(_for_each_step(b, node), mask=b.passed_mask())
+
+
+def _for_each_step(b: Builder, node: Layer) -> Value:
     inner, x, training = node.attrs["layer"], b.value(), node.kwargs.get("training")
     if inner.kind in _BY_LAST_AXIS and not inner.is_custom:
         return apply(b, inner, x, training)
