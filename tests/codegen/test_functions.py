@@ -67,7 +67,7 @@ def keras2_cases(x):
         tf.math.reduce_std(x, -1),
         tf.argmax(x, -1),
         tf.one_hot(ids, 3),
-        x == 0,
+        x > 0,
     )
     yield from (
         tf.reshape(x, [tf.shape(x)[0], -1, 2]),

@@ -46,6 +46,7 @@ class Port:
     report: Report | None = None  # None if it was not verified
     notes: list[str] = field(default_factory=list)  # what is not carried over, or differs
     unfinished: list[str] = field(default_factory=list)  # the classes whose `forward` is left to write
+    is_quantized: bool = False  # the source is, and the port is its float model
     summary: str = ""
 
     def __bool__(self) -> bool:
@@ -109,6 +110,7 @@ def write_port(checkpoint: Checkpoint, folder: Path, name: str, options: Recordi
         raise Tf2TorchError(f"The model has a custom layer named {name}. Pass another --name.")
     rendering = render(translation, name, Path(checkpoint.location).name)
     result = Port(folder, notes=[*checkpoint.notes, *translation.notes], unfinished=taken)
+    result.is_quantized = translation.is_quantized
     rendering.files[MAPPING_FILE] = _mapping(checkpoint, translation, rendering, result.notes)
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in rendering.files.items():
@@ -163,6 +165,12 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
     result.report.model, result.ok = f"{result.folder / MODEL_FILE}:{name}", result.report.ok
     (draft / REPORT_FILE).write_text(result.report.as_html(), encoding="utf-8")
     result.summary = f"Wrote {result.folder}. In that folder, `from model import load` gives the verified model."
+    if result.is_quantized:
+        error = max(output.error or 0 for output in result.report.outputs)
+        result.summary += (
+            f"\nThis is the float model. On random inputs, its outputs differ from the quantised model's by {error:.2g} "
+            "(relative L2). Inputs outside the range that the model was calibrated for can differ far more."
+        )
     if not result.ok:
         _mark(draft, f"FAILED verification: see {REPORT_FILE}", "failed")
         weights.unlink(missing_ok=True)

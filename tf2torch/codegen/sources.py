@@ -50,6 +50,7 @@ def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
     translation.is_from_config = _is_from_config(graph)
     if checkpoint.source_kind is SourceKind.TFLITE:
         translation.aliases = {graph.producer(tensor).origin: name for name, tensor in graph.inputs.items()}
+    translation.is_quantized = bool(getattr(graph, "roundings", None))
     for name, grid in getattr(graph, "quantized_inputs", {}).items():
         translation.quantized[name] = grid.scales[0], grid.zero_points[0] if grid.zero_points else 0
     if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):

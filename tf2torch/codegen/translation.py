@@ -76,6 +76,7 @@ class Translation:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # the layers to which each remark applies
     written: set[Tensor] = field(default_factory=set)  # stored constants whose values are literals in the code
     quantized: dict[str, tuple[float, int]] = field(default_factory=dict)  # the scale and zero point of such inputs
+    is_quantized: bool = False
     aliases: dict[str, str] = field(default_factory=dict)  # of inputs that TFLite also has a tensor name for
     is_from_config: bool = True
     permutes: set[str] = field(default_factory=set)  # the variables that only hold other axes

@@ -60,7 +60,7 @@ class ModelFile:
             "import torch.nn.functional as F": "F" in used,
             "from safetensors.torch import load_file": has_weights,
             "from torch import Tensor, nn": True,
-            f"\nfrom {LAYERS_MODULE} import {', '.join(sorted(self.vendored))}": bool(self.vendored),
+            f"\nfrom {LAYERS_MODULE} import {', '.join(sorted(self.vendored, key=_import_order))}": bool(self.vendored),
             f'\nWEIGHTS = Path(__file__).with_name("{WEIGHTS_FILE}")': has_weights,
         }
         return "\n".join(line for line, is_needed in lines.items() if is_needed)
@@ -142,6 +142,11 @@ def argument_names(names: Sequence[str], in_order: bool = False) -> dict[str, st
         free = next(choice for choice in choices if choice not in RESERVED and choice not in chosen.values())
         chosen[str(position) if in_order else name] = free
     return chosen
+
+
+def _import_order(name: str) -> tuple[bool, bool, str]:
+    """As isort has it: capitals, then classes, then functions."""
+    return not name.isupper(), name[0].islower(), name.lower()
 
 
 def _class(name: str, methods: list[str]) -> str:
