@@ -17,13 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parent)]
-
-from check_zoo_record import NOT_FLOAT, TOLERANCE, error_of
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import tf2torch
 from tests import zoo
 from tests.codegen.support import imported
+from tools.check_zoo_record import NOT_FLOAT, TOLERANCE, error_of
 
 RUN = """
 import sys, numpy as np

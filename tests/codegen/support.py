@@ -46,8 +46,8 @@ def assert_close(actual, expected, tolerance=1e-5, name=""):
 
 
 def assert_tidy(folder):
-    rules = "--select=E,F,W,I,B,UP,SIM,ANN001,ANN2"
-    done = subprocess.run([find_ruff_bin(), "check", "--isolated", "--line-length=120", rules, "--quiet", "."], cwd=folder)
+    rules = ["--select=E,F,W,I,B,UP,SIM,ANN001,ANN2", "--line-length=120"]
+    done = subprocess.run([find_ruff_bin(), "check", "--isolated", *rules, "--quiet", "."], cwd=folder)
     assert done.returncode == 0
 
 

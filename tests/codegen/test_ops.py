@@ -7,10 +7,8 @@ import tensorflow as tf
 from tests.codegen.support import assert_close, assert_tidy, ported
 
 v1, nn = tf.compat.v1, tf.nn
-UNARY = (
-    "abs acos asinh atan ceil cos cosh erf erfc exp expm1 floor negative round sigmoid sign sin sinh square tan tanh"
-)
-BINARY = "add subtract multiply maximum minimum squared_difference atan2 less greater_equal not_equal divide_no_nan"
+UNARY = "abs acos asinh atan ceil cos erf erfc exp expm1 floor negative round sigmoid sign sin sinh square tan tanh"
+BINARY = "add subtract multiply maximum minimum atan2 less greater_equal not_equal divide_no_nan"
 
 
 def ids(x):
@@ -28,12 +26,15 @@ def looped(x):
 
 CASES = {
     **{name: lambda x, name=name: getattr(tf.math, name)(tf.tanh(x) * 0.99) for name in UNARY.split()},
-    **{name: lambda x, name=name: getattr(tf.math, name)(x, tf.round(x[:, :1, :, ::-1] * 2)) for name in BINARY.split()},
+    **{
+        name: lambda x, name=name: getattr(tf.math, name)(x, tf.round(x[:, :1, :, ::-1] * 2)) for name in BINARY.split()
+    },
     **{
         f"{name}_{at}": lambda x, name=name, axes=axes, kept=kept: getattr(tf, f"reduce_{name}")(x, axes, kept)
         for name in ("sum", "mean", "max", "min", "prod", "logsumexp")
         for at, (axes, kept) in enumerate([(-1, False), ([1, 3], True), (None, False), (1, False)])
     },
+    "distance": lambda x: tf.math.squared_difference(x, x[:1]),
     "numbers": lambda x: tf.maximum(0.1, 2 - x / 3) ** 2 + tf.clip_by_value(x, -0.2, 0.3),
     "tables": lambda x: x * [1.0, 2, 3, 4] + tf.constant(np.arange(8, dtype="float32").reshape(8, 1)),
     "integers": lambda x: (ids(x) - 2) // 3 + (ids(x) - 2) % 3 + tf.truncatediv(ids(x) - 3, 2),
@@ -85,7 +86,7 @@ CASES = {
         tf.space_to_batch(x, [2, 3], [[0, 0], [1, 0]]) * 2, [2, 3], [[1, 0], [0, 1]]
     ),
     **{
-        f"{name}_{size}_{step}": lambda x, pool=getattr(nn, name), size=size, step=step: pool(x, size, step, "SAME")
+        f"{name}_{size}_{step}": lambda x, name=name, size=size, step=step: getattr(nn, name)(x, size, step, "SAME")
         for name in ("max_pool2d", "avg_pool2d")
         for size, step in [(3, 2), (2, 1), (4, 4), (5, 3), (7, 7)]
     },

@@ -106,7 +106,7 @@ def test_a_custom_layer_is_left_to_finish_or_traced(cli, rng, tmp_path):
     given = rng.normal(size=(2, 3)).astype("float32")
     result = cli("port", "m.h5", "-o", "net")
     assert result.status == 1 and "Gain" in result.out and "--tf-model" in result.out
-    with pytest.raises(NotImplementedError, match="Gain.forward"):
+    with pytest.raises(NotImplementedError, match=r"Gain\.forward"):
         imported(tmp_path / "net").predict(given)
     text = (tmp_path / "net/model.py").read_text()
     finished = text.replace("raise NotImplementedError", "return self.gain * x ** self.settings['power']  # ")

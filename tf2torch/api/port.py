@@ -166,10 +166,11 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
     (draft / REPORT_FILE).write_text(result.report.as_html(), encoding="utf-8")
     result.summary = f"Wrote {result.folder}. In that folder, `from model import load` gives the verified model."
     if result.is_quantized:
-        error = max(output.error or 0 for output in result.report.outputs)
+        worst = max(output.error or 0 for output in result.report.outputs)
         result.summary += (
-            f"\nThis is the float model. On random inputs, its outputs differ from the quantised model's by {error:.2g} "
-            "(relative L2). Inputs outside the range that the model was calibrated for can differ far more."
+            f"\nThis is the float model. On random inputs, its outputs differ from the quantised model's by "
+            f"{worst:.2g} (relative L2). Inputs outside the range that the model was calibrated for "
+            "can differ far more."
         )
     if not result.ok:
         _mark(draft, f"FAILED verification: see {REPORT_FILE}", "failed")

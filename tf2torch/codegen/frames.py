@@ -15,7 +15,7 @@ def with_whiles(graph: Graph) -> Graph:
     """A frame that holds another stays as it is."""
     if not (frames := loops_of(graph)):
         return graph
-    graph, aliases, functions = graph.copy(), {}, {}
+    graph, aliases, functions = graph.copy(), dict[str, str](), {}
     for loop in [loop for loop in find_loops(Matcher(graph), frames) if loop.members[0] in frames]:
         nexts = [variable.next for variable in loop.variables.values()]
         captured = list(dict.fromkeys(t for t in _read_by(loop, [*nexts, loop.condition]) if _is_outside(loop, t)))

@@ -54,5 +54,5 @@ def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
     for name, grid in getattr(graph, "quantized_inputs", {}).items():
         translation.quantized[name] = grid.scales[0], grid.zero_points[0] if grid.zero_points else 0
     if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):
-        translation.notes.append("This was written from a graph for inference, which shows no dropout and no frozen layers.")
+        translation.notes.append("The source is a graph for inference, which shows no dropout or frozen layers.")
     return translation

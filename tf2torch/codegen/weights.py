@@ -14,7 +14,6 @@ from tf2torch.codegen.syntax import plain_number
 from tf2torch.codegen.translation import Rule
 from tf2torch.codegen.values import Constant, Order
 from tf2torch.common.boxes import Shape
-from tf2torch.inference.proposal import one_or_list
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import RECIPES, Misfit, StoredLayer, Supplied
@@ -34,7 +33,7 @@ class Fill:
     def without(self, names: Iterable[str]) -> Fill:
         """For a module that lacks these supplied values."""
         gone = sorted(names)
-        rules = [{**rule, "omit": one_or_list(gone)} if gone else rule for rule in self.rules]
+        rules = [{**rule, "omit": gone} if gone else rule for rule in self.rules]
         shapes = {name: shape for name, shape in self.shapes.items() if name not in gone}
         return Fill(rules, shapes, tuple(name for name in self.supplied if name not in gone), self.tensors)
 

@@ -113,7 +113,7 @@ class _Recurrent(Activated, nn.RNNBase):
         return f"{super().extra_repr()}, {self._activations_repr()}"
 
 
-class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+class RNN(_Recurrent, nn.RNN):
     """Keras' SimpleRNN. Takes nn.RNN's arguments, with `activation` in the place of `nonlinearity`."""
 
     def _step(self, from_input: Tensor, state: _State, suffix: str, kept: Tensor | None) -> _State:
@@ -121,7 +121,7 @@ class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
         return [rnn_step(from_input + functional.linear(seen, *self._affine(f"hh{suffix}")), self)]
 
 
-class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+class GRU(_Recurrent, nn.GRU):
     """Takes nn.GRU's arguments. `reset_after` has no default, since the same weights fit either setting."""
 
     def __init__(
@@ -145,7 +145,7 @@ class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
         return f"{nn.GRU.extra_repr(self)}, reset_after={self.reset_after}, {self._activations_repr()}"
 
 
-class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Recurrent, nn.LSTM):
     """Takes nn.LSTM's arguments."""
 
     def _step(self, from_input: Tensor, state: _State, suffix: str, kept: Tensor | None) -> _State:

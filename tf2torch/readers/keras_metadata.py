@@ -50,8 +50,7 @@ def dropout_rates(folder: Path) -> dict[str, float]:
     """Of the plain Dropout layers, by their names. A name that stands for different rates is left out."""
     rates: dict[str, set[float]] = {}
     for record in layer_records(folder).values():
-        config = record.get("config")
-        if record.get("class_name") == "Dropout" and isinstance(config, dict) and not config.get("noise_shape"):
-            if isinstance(rate := config.get("rate"), float):
-                rates.setdefault(str(config.get("name")), set()).add(rate)
+        config = record.get("config") if record.get("class_name") == "Dropout" else None
+        if isinstance(config, dict) and isinstance(config.get("rate"), float) and not config.get("noise_shape"):
+            rates.setdefault(str(config.get("name")), set()).add(config["rate"])
     return {name: found.pop() for name, found in rates.items() if len(found) == 1}

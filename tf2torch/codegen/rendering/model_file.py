@@ -105,9 +105,9 @@ class ModelFile:
 
     def _forward(self, body: Body, arguments: list[str], returned: str) -> str:
         statements = forward_statements(self._tree, self._naming, body, arguments)
-        return _method(
-            "forward", [f"{name}: {'int' if name.startswith('size') and body is not self._tree.root else 'Tensor'}" for name in arguments], returned, list(map(self._source, statements))
-        )
+        is_block = body is not self._tree.root
+        taken = [f"{name}: {'int' if is_block and name.startswith('size') else 'Tensor'}" for name in arguments]
+        return _method("forward", taken, returned, list(map(self._source, statements)))
 
     def _reset_state(self) -> str:
         lines = []

@@ -42,9 +42,9 @@ def predict_file(translation: Translation, arguments: Mapping[str, str]) -> str:
     for name, value in inputs.items():
         lines.append(f"{arguments[name]} = {source(_to_torch(name, value))}")
         if name in translation.quantized:
-            scale, zero = translation.quantized[name]
-            lines.append(f"if np.asarray(inputs[{name!r}]).dtype.kind in 'iu':  # quantised, as the TFLite model takes it")
-            lines.append(f"    {arguments[name]} = ({arguments[name]} {'-' if zero >= 0 else '+'} {abs(zero)}) * {scale!r}")
+            (scale, zero), x = translation.quantized[name], arguments[name]
+            lines.append(f"if np.asarray(inputs[{name!r}]).dtype.kind in 'iu':  # quantised, as TFLite takes it")
+            lines.append(f"    {x} = ({x} {'-' if zero >= 0 else '+'} {abs(zero)}) * {scale!r}")
     lines.append(f"outputs = model()({', '.join(arguments.values())})")
     returned = code("outputs")
     arrays = {

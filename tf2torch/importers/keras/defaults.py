@@ -40,6 +40,12 @@ AUGMENTATIONS = (
     "|AugMix|CutMix|MixUp|Mosaic|RandAugment"
 )
 COLOR_OPERATIONS = "AutoContrast|ContrastLimitedAdaptiveHistogramEqualization|Equalization|Solarization"
+# Keras Applications define these, in the modules of the same names as the models.
+APPLICATION_LAYERS = {
+    "LayerScale": "convnext",
+    "StochasticDepth": "convnext",
+    "CustomScaleLayer": "inception_resnet_v2",
+}
 MERGES = "Add|Subtract|Multiply|Average|Maximum|Minimum"
 
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -126,6 +132,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         **_VOCABULARY, "standardize": "lower_and_strip_punctuation", "split": "whitespace", "ngrams": None,
         "output_sequence_length": None, "ragged": False, "encoding": "utf-8",
     },
+    "LayerScale": _required("init_values", "projection_dim"),
+    "StochasticDepth": _required("drop_path_rate"),
+    "CustomScaleLayer": _required("scale"),
     "MelSpectrogram": {
         "fft_length": REQUIRED, "sequence_stride": 512, "sequence_length": None, "window": "hann",
         "sampling_rate": 16000, "num_mel_bins": 128, "min_freq": 20.0, "max_freq": None, "power_to_db": True,

@@ -10,7 +10,14 @@ from typing import Any
 
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.graph import Layer, Operand, PartialShape, TensorType
-from tf2torch.importers.keras.defaults import AUGMENTATIONS, COLOR_OPERATIONS, MERGES, look_up, spatial_rank
+from tf2torch.importers.keras.defaults import (
+    APPLICATION_LAYERS,
+    AUGMENTATIONS,
+    COLOR_OPERATIONS,
+    MERGES,
+    look_up,
+    spatial_rank,
+)
 from tf2torch.importers.keras.definitions import CustomLayer
 
 Size = int | None
@@ -150,6 +157,7 @@ _RULES |= {
     r"(Batch|Layer|Group|RMS|Unit)?Normalization|Activation|(Leaky|P)?ReLU|ELU|Softmax|.*Dropout.*|GaussianNoise"
     rf"|ActivityRegularization|Masking|Identity|Rescaling|Highway|{COLOR_OPERATIONS}"
     rf"|(?!RandomHeight|RandomWidth)({AUGMENTATIONS})": lambda _, shapes: shapes[:1],
+    "|".join(APPLICATION_LAYERS): lambda _, shapes: shapes[:1],
     "RandomHeight": lambda _, shapes: [(*shapes[0][:-3], None, *shapes[0][-2:])],
     "RandomWidth": lambda _, shapes: [(*shapes[0][:-2], None, shapes[0][-1])],
     "(Ternary|Maxout)?Dense": lambda layer, shapes: [(*shapes[0][:-1], layer.attrs["units"])],

@@ -15,6 +15,7 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
+from tf2torch.importers.keras.defaults import APPLICATION_LAYERS, defaults_of
 from tf2torch.importers.tensorflow.by_path import fill_by_path
 from tf2torch.importers.tensorflow.runtime import keras_package, short_message
 from tf2torch.readers.keras.config import as_dict
@@ -138,12 +139,21 @@ def _rebuilding(config: Config, label: object) -> Iterator[Any]:
     version = str(config.get("keras_version", ""))
     keras = keras_package("tf_keras" if version[:2] in ("", "0.", "1.", "2.") else "keras")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), keras.utils.custom_object_scope(_application_layers(keras, config)):
             warnings.simplefilter("ignore")
             yield keras
     except Exception as error:
         failure = f"{keras.__name__} {keras.__version__} cannot rebuild the model in {label}"
         raise Tf2TorchError(f"{failure}: {_cause(error, config, version)}") from error
+
+
+def _application_layers(keras: Any, config: Config) -> dict[str, Any]:
+    """Keras does not find its own classes for these in an `.h5` file."""
+    found = {}
+    for kind, _, settings in _entries(config):
+        if kind in APPLICATION_LAYERS and settings.keys() >= (defaults_of(kind) or {}).keys():
+            found[kind] = getattr(import_module(f"{keras.__name__}.src.applications.{APPLICATION_LAYERS[kind]}"), kind)
+    return found
 
 
 def _cause(error: Exception, config: Config, version: str) -> str:

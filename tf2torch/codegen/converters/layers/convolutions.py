@@ -52,14 +52,13 @@ def _convolve(b: Builder, x: Value, recipe: str, fill: Fill, settings: Mapping[s
     if padding == "causal":
         x, padding = padded(b, x, [((window[0] - 1) * gaps[0], 0)]), "valid"
     elif padding == "valid" and isinstance(x.shortcut, Unpadded) and not b.is_general:
-        x, even = x.shortcut.value, list(x.shortcut.amounts)
+        even, x = list(x.shortcut.amounts), x.shortcut.value
     elif padding == "same" and not (b.is_general and max(strides) > 1):
-        if (sides := same_padding(x, window, strides, gaps)) is not None:
-            padding = "valid"
-            if all(before == after for before, after in sides):
-                even = [before for before, _ in sides]
-            else:
-                x = padded(b, x, sides)
+        sides = same_padding(x, window, strides, gaps)
+        if sides is not None and all(before == after for before, after in sides):
+            even, padding = [before for before, _ in sides], "valid"
+        elif sides is not None:
+            x, padding = padded(b, x, sides), "valid"
     name, args, kwargs = b.built(recipe, fill, **{**settings, "padding": padding})
     stride = {"stride": kwargs.pop("stride")} if "stride" in kwargs else {}
     kwargs = stride | ({"padding": compact(even)} if any(even) else {}) | kwargs

@@ -66,14 +66,12 @@ def stub(b: Builder, node: Layer, arguments: Sequence[str], what: str) -> Member
     name = _class_name(b, node.origin if is_lambda else node.kind, _definition(parts, arguments, bool(settings)))
     if (problem := Problem(node.origin, name, what)) not in b.translation.unfinished:
         b.translation.unfinished.append(problem)
-    keywords = {own: part[2] for own, part in parts.items()} | ({"settings": settings} if settings else {})
+    keywords = {f"{own}_shape": part[2] for own, part in parts.items()} | ({"settings": settings} if settings else {})
     outer, b.node = b.node, node
     try:
         fill = b.fill_from(**parts)
         fill.tensors = tuple(tensor for tensor in fill.tensors if tensor.dtype.name != "float64")
-        return b.module(
-            name, **{"fill": fill} | {f"{key}_shape" if key in parts else key: v for key, v in keywords.items()}
-        )
+        return b.module(name, fill=fill, **keywords)
     finally:
         b.node = outer
 

@@ -27,8 +27,8 @@ def dense(b: Builder, node: Layer) -> Value:
     bias = {"bias": b.weight("bias")} if "bias" in node.weights else {}
     if kernel.tensor in b.holders:  # such as a table of embeddings that also gives the logits
         weight = b.arranged(kernel, (0, 1) if is_flipped or kernel.tensor.layout else (1, 0))
-        result = call("F.linear", x, weight, *map(b.value, bias.values()))
-        return activate(b, b.result(result, x.permuted), node.attrs["activation"])
+        product = call("F.linear", x, weight, *map(b.value, bias.values()))
+        return activate(b, b.result(product, x.permuted), node.attrs["activation"])
     if is_flipped:
         parts = {
             name: (one, tuple(range(len(one.shape))), one.shape) for name, one in {"weight": kernel, **bias}.items()
@@ -36,7 +36,7 @@ def dense(b: Builder, node: Layer) -> Value:
         fill = b.fill_from(**parts)
     else:
         if isinstance(x.shortcut, Unmoved) and not b.is_general:
-            x, options = x.shortcut.value, {"flatten": [x.shortcut.channels]}
+            options, x = {"flatten": [x.shortcut.channels]}, x.shortcut.value
         fill = b.fill("dense", options)
     name, args, kwargs = b.built("dense", fill)
     like = TensorType(x.dtype, x.shape and (*x.shape[:-1], args[1]))

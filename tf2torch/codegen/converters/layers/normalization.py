@@ -89,9 +89,11 @@ def _axes_last(b: Builder, axes: list[int]) -> tuple[Value, tuple[int, ...]]:
     """The input with these axes at the end, and their sizes."""
     assert isinstance(b.node, Layer)
     x, stored = b.real(), next((tensor.shape for tensor in b.node.weights.values()), None)
-    if x.shape is None and stored is not None:
-        if axes == list(range(-len(axes), 0)) or len(axes) == 1:
-            return x, stored
+    if x.shape is None and stored is not None and axes == list(range(-len(axes), 0)):
+        return x, stored
+    if x.shape is None and stored is not None and len(axes) == 1:  # as after a custom layer
+        b.remark("The number of the input's axes is not known, so the normalised axis is taken to be the last in")
+        x = b.value(x, axes[0] + 1)
     own = sorted(axis % x.rank for axis in axes)
     if list(x.order[-len(own) :]) != own:
         x = b.arranged(x, (*(axis for axis in range(x.rank) if axis not in own), *own))
@@ -105,8 +107,6 @@ def _axes_last(b: Builder, axes: list[int]) -> tuple[Value, tuple[int, ...]]:
 def layer_norm(b: Builder, node: Layer) -> Value:
     axes, eps = node.attrs["axis"], shortest(node.attrs["epsilon"])
     x, shape = _axes_last(b, axes)
-    if x.shape is None and axes[0] > 0:
-        raise Unsupported("the number of its input's axes is not known. Pass --tf-model")
     if node.attrs.get("rms_scaling"):
         formula = "x * torch.rsqrt(x.var(dims, correction=0, keepdim=True) + eps) * gamma"
         return b.each(formula, x, dims=compact(list(range(-len(axes), 0))), eps=eps, gamma=b.plain(b.weight("gamma")))
@@ -114,7 +114,7 @@ def layer_norm(b: Builder, node: Layer) -> Value:
     if not node.weights:
         return b.let(call(b.module("nn.LayerNorm", size, eps=eps, elementwise_affine=False), x), x)
     is_plain = all(tensor.shape == shape for tensor in node.weights.values())
-    fill, keywords = b.fill("layer_norm") if is_plain else _each_alone(b, shape), {}
+    fill, keywords = b.fill("layer_norm") if is_plain else _each_alone(b, shape), dict[str, Any]()
     if fill.supplied == ("bias",) and is_plain:
         fill, keywords = fill.without(["bias"]), {"bias": False}
     return b.let(call(b.module("nn.LayerNorm", size, fill=fill, eps=eps, **keywords), x), x)
@@ -138,7 +138,8 @@ def group_norm(b: Builder, node: Layer) -> Value:
     channels = fill.shapes["weight"][0] if node.weights else x.size(x.order[1])
     if not isinstance(channels, int):
         raise Unsupported("the number of its channels is not known")
-    groups, keywords = node.attrs["groups"], {} if node.weights else {"affine": False}
+    groups = node.attrs["groups"]
+    keywords: dict[str, Any] = {} if node.weights else {"affine": False}
     eps = shortest(node.attrs["epsilon"])
     module = b.module("nn.GroupNorm", channels if groups == -1 else groups, channels, fill=fill, eps=eps, **keywords)
     return b.let(call(module, x), x)
@@ -165,7 +166,7 @@ def normalization(b: Builder, node: Layer) -> Value:
         first = min((x.order.index(axis) for axis in axes), default=x.rank)
         shape = tuple(statistic.shape[axes.index(axis)] if axis in axes else 1 for axis in x.order[first:])
         parts[name] = statistic, tuple(axes.index(axis) for axis in x.order if axis in axes), shape
-    keywords = {"invert": True} if node.attrs["invert"] else {}
+    keywords: dict[str, Any] = {"invert": True} if node.attrs["invert"] else {}
     fill = b.fill_from(**parts)
     fill.tensors = ()  # they are buffers, so there is nothing to freeze
     module = b.module("tf2torch.nn.Normalization", shape[0] if len(shape) == 1 else shape, fill=fill, **keywords)

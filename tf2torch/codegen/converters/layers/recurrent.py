@@ -158,7 +158,7 @@ def _one_way(
     """Every step's output in the order in which they ran, the last output, and the last states."""
     if loop["go_backwards"]:
         x, mask = b.each("x.flip(1)", x), mask and b.each("x.flip(1)", mask)
-    cells, finals = _cells(node), []
+    cells, finals = _cells(node), list[Code]()
     if initial and len(initial) != sum(map(_state_count, cells)):
         raise Unsupported("it is not given one initial state for each of its states")
     for at, cell in enumerate(cells):
@@ -168,9 +168,7 @@ def _one_way(
     return x, subscript(x, slice(None), -1), finals
 
 
-def _results(
-    b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequence: bool
-) -> list[Value]:
+def _results(b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequence: bool) -> list[Value]:
     results = [
         b.result(as_code(part), like=TensorType("float32"), index=at) for at, part in enumerate([*outputs, *states])
     ]

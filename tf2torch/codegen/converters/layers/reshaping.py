@@ -30,7 +30,7 @@ def flatten(b: Builder, node: Layer) -> Value:
     if node.attrs.get("data_format") == "channels_first" and x.rank > 2:
         x = b.value(b.op("Transpose", x, [0, *range(2, x.rank), 1], like=TensorType(x.dtype)))
     rest = x.sizes[1:]
-    return reshaped(b, x, [x.size(0), prod(rest) if all(isinstance(size, int) for size in rest) else -1])  # type: ignore[arg-type]
+    return reshaped(b, x, [x.size(0), prod(rest) if all(isinstance(size, int) for size in rest) else -1])
 
 
 @layer("Reshape", "target_shape")

@@ -157,7 +157,7 @@ def get_item(b: Builder, node: Node) -> Value:
 def set_item(b: Builder, node: Node) -> Term:
     items, is_pushed = b.value(), node.kind == "TensorListPushBack"
     at = call("len", items) if is_pushed else b.sizes(1)[0]
-    b.step(*statements("items[at] = x", items=items, at=at, x=b.plain(1 if is_pushed else 2)))
+    b.step(statements("items[at] = x", items=items, at=at, x=b.plain(1 if is_pushed else 2))[0])
     return b.term(3) if node.kind == "TensorArrayWriteV3" else items
 
 
@@ -188,6 +188,6 @@ def new_array(b: Builder, node: Node) -> Sequence[Term]:
 @op("TensorArrayScatterV3")
 def scatter_array(b: Builder, node: Node) -> Term:
     b.step(
-        *statements("items.update(zip(ids.tolist(), x, strict=True))", items=b.value(), ids=b.plain(1), x=b.plain(2))
+        statements("items.update(zip(ids.tolist(), x, strict=True))", items=b.value(), ids=b.plain(1), x=b.plain(2))[0]
     )
     return b.term(3)

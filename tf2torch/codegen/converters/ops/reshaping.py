@@ -74,7 +74,7 @@ def reshaped(b: Builder, x: Value, sizes: Sequence[Size], stated: PartialShape |
         if list(sizes[1:]) == [-1] and _is_batch(x, sizes[0]) and x.rank > 1:
             return b.let(method(b.plain(x), "flatten", 1), like)
         listed = [-1 if size is None else size for size in wanted] if wanted.count(None) <= 1 else sizes
-        return b.let(method(b.plain(x), "reshape", *(listed or [()])), like)
+        return b.let(_reshape_call(b.plain(x), listed), like)
     (old, new), groups = numbers, _groups(*numbers)
     if result := _in_place(b, x, old, new, groups, like):
         return result
@@ -117,7 +117,11 @@ def _reshape_code(x: Value, old: list[int], new: list[int]) -> Code:
         last = first - gained
         if 0 <= first < len(new) and old[last + 1 :] == new[first + 1 :] and old[:first] == new[:first]:
             return method(x, "flatten", *([first] if last == len(old) - 1 else [first, last]))
-    return method(x, "reshape", *([-1 if size % _FREE == 0 else size for size in new] or [()]))
+    return _reshape_call(x, [-1 if size % _FREE == 0 else size for size in new])
+
+
+def _reshape_call(x: Value, sizes: Sequence[Size]) -> Code:
+    return method(x, "reshape", *sizes) if sizes else method(x, "reshape", ())
 
 
 @op("Reshape")
@@ -215,7 +219,7 @@ def split(b: Builder, node: Node) -> Sequence[Term]:
         parted = method(x, "chunk", number, x.dim(axis))
     else:
         lengths = b.sizes(1)
-        lengths = [x.size(axis) - sum(n for n in lengths if n != -1) if length == -1 else length for length in lengths]  # type: ignore[misc]
+        lengths = [x.size(axis) - sum(n for n in lengths if n != -1) if length == -1 else length for length in lengths]
         parted = method(x, "split", lengths, x.dim(axis))
     results = []
     for at, (part, length) in enumerate(zip(b.unpack(parted, *[""] * number), static(lengths), strict=True)):
@@ -246,7 +250,7 @@ def pad(b: Builder, node: Node) -> Value:
     if node.kind != "MirrorPad":
         filler = b.sizes(2)[0] if node.kind == "PadV2" else 0
         return padded(b, x, sides, **({"value": filler} if filler != 0 else {}))
-    like = TensorType(x.dtype, static([size + sum(amounts[2 * at : 2 * at + 2]) for at, size in enumerate(x.sizes)]))  # type: ignore[arg-type]
+    like = TensorType(x.dtype, static([size + sum(amounts[2 * at : 2 * at + 2]) for at, size in enumerate(x.sizes)]))
     is_reflected = node.attrs["mode"] == "REFLECT"
     if is_reflected and 3 <= x.rank <= 5 and sides[:2] == [(0, 0)] * 2:
         flat = tuple(amount for pair in reversed(sides[2:]) for amount in pair)

@@ -35,8 +35,8 @@ def indexed(b: Builder, x: Value, key: Sequence[Any]) -> Value:
         if isinstance(item, slice) and isinstance(item.step, int) and item.step < 0
     ]
     for axis in flipped:  # torch has no negative steps
-        ends = (None if end is None else -1 - end for end in (items[axis].start, items[axis].stop))
-        items[axis] = _tidy(slice(*ends, -items[axis].step))
+        start, stop = (None if end is None else -1 - end for end in (items[axis].start, items[axis].stop))
+        items[axis] = _tidy(slice(start, stop, -items[axis].step))
     result = method(x, "flip", x.dims(flipped)) if flipped else x.code
     ordered = iter([items[axis] for axis in x.order])
     own = [None if item is None else next(ordered) for item in key]

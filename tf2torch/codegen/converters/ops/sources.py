@@ -99,7 +99,7 @@ def fill(b: Builder, node: Node) -> Term:
     if not arithmetic.is_number(filler):
         return b.result(method(b.value(filler), "expand", tuple(sizes)), like=like)
     (number,) = b.sizes(filler)
-    if "int" in filler.dtype and len(sizes) <= 1 and isinstance(sum(sizes), int) and sum(sizes) <= 8:  # type: ignore[arg-type,operator]
+    if "int" in filler.dtype and len(sizes) <= 1 and isinstance(sum(sizes), int) and sum(sizes) <= 8:  # type: ignore[operator]
         return Sizes.of([number] * sizes[0] if sizes else number, filler.dtype)  # type: ignore[operator]
     name = {0: "torch.zeros", 1: "torch.ones"}.get(number if isinstance(number, int | float) else -1)
     arguments = [tuple(sizes)] if name else [tuple(sizes), number]
