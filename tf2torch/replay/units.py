@@ -205,6 +205,8 @@ def locate(unit: MappedModule, flow: Flow) -> MappedModule:
         inputs = input_channels(values[0])
     elif parts and len(parts) == 1 and traits.is_one_op and traits.channels_first and not traits.axes:
         inputs = parts[0].channels
+    if parts and not traits.is_one_op and any(Use([span]).is_loop for span in flow.spans(unit.paths)):
+        parts = None  # the rows that the mapping reorders are a cell's gates, and not its outputs
     groups = [part.paths for part in parts] if parts else [unit.paths]
     uses = [Use(list(spans)) for spans in zip(*map(flow.spans, groups), strict=False)]
     if isinstance(module, nn.Embedding):  # a table that TensorFlow adds whole has no lookup to compare

@@ -22,7 +22,7 @@ from tf2torch.replay.units import Use
 from tf2torch.verification.causes import Guess, Original
 from tf2torch.verification.causes.between import between_guesses
 from tf2torch.verification.causes.in_layer import layer_guesses
-from tf2torch.verification.report import Cause, CodeCause
+from tf2torch.verification.report.cause_names import Cause, CodeCause
 from tf2torch.verification.report.text import number
 from tf2torch.verification.tape import Tape
 

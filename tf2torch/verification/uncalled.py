@@ -32,6 +32,7 @@ class Sighting(NamedTuple):
 
     input: float
     output: float
+    is_used: bool  # whether any op took its weights
 
 
 def new_finding(unit: MappedModule) -> Finding:
@@ -59,13 +60,17 @@ def locate_in_uncalled(
         later = [f for other, f in checked.items() if other.paths & met and f.place == "input"]
         outputs = [f for pair, f in ends.items() if pair.value in reached]
         shown = [f for f in (*later, *outputs) if f.status == "mismatch" and (f.error or 0) > run.subject.alike]
-        if seen.output < math.inf:
+        if not seen.is_used and (not run.is_complete or any(f.cause not in (None, "unknown") for f in shown)):
+            continue
+        if seen.is_used and seen.output < math.inf:
             finding.status, finding.error, finding.floor = "ok", seen.output, run.subject.alike / MARGIN
         elif shown and not unit.paths & spoilt:
             first, is_fed = shown[0], seen.input < math.inf
             finding = replace(finding, status="mismatch", error=first.error, floor=first.floor, cause=first.cause)
             finding.place = "layer" if is_fed else "input"
             finding.fix = f"it cannot be run alone. {_WRONG_OUTPUT if is_fed else _WRONG_INPUT} "
+            if not seen.is_used:
+                finding.place, finding.fix = "layer", "the torch model never uses it, and TensorFlow does. "
             finding.fix += f"The fault shows at {first.name}: {first.fix}"
             spoilt |= met
             for result in shown:
@@ -99,9 +104,9 @@ def _where_it_raised(
 
 
 def _look_for(units: list[MappedModule], run: PatchedRun, patcher: Patcher) -> dict[MappedModule, Sighting]:
-    """Run the model again. Modules whose weights it does not use are left out."""
+    """Run the model again, and watch every value that it computes."""
     subject, flow = run.subject, run.subject.flow
-    search = _Search(subject.alike)
+    search = _Search(subject.alike, flow.masks)
     for unit in units:
         uses = unit.uses if unit.folded is None else [unit.folded, unit.uses[-1]]
         for use in uses:
@@ -114,26 +119,36 @@ def _look_for(units: list[MappedModule], run: PatchedRun, patcher: Patcher) -> d
     operands = (graph.producer(value) for node in graph.nodes.values() for value in node.inputs)
     used = {node.weight.path.rpartition(".")[0] for node in operands if node.weight}
     return {
-        unit: Sighting(*(search.errors.get((unit, side), math.inf) for side in ("input", "output")))
+        unit: Sighting(search.error(unit, "input"), search.error(unit, "output"), _is_within(unit.name, used))
         for unit in units
-        if unit.name in used
     }
+
+
+def _is_within(module: str, paths: Iterable[str]) -> bool:
+    return not module or any(f"{path}.".startswith(f"{module}.") for path in paths)
 
 
 _Key = tuple[MappedModule, str]
 
 
 class _Search:
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
-        self._wanted: dict[int, list[tuple[_Key, float, Tensor]]] = {}  # by size
+    def __init__(self, limit: float, masks: list[Tensor]) -> None:
+        self._limit, self._masks = limit, masks
+        self._wanted: dict[int, list[tuple[_Key, float | None, Tensor]]] = {}  # by size
         self._seen: set[str] = set()
-        self.errors: dict[_Key, float] = {}
+        self._errors: dict[_Key, float] = {}
+
+    def error(self, unit: MappedModule, side: str) -> float:
+        return self._errors.get((unit, side), math.inf)
 
     def add(self, key: _Key, values: Iterable[Tensor]) -> None:
         for value in islice(values, _CANDIDATES):
             if value.numel() > 1 and (norm := _norm(value)):
-                self._wanted.setdefault(value.numel(), []).append((key, norm, value))
+                wanted = self._wanted.setdefault(value.numel(), [])
+                wanted.append((key, norm, value))
+                mask = next((mask for mask in self._masks if mask.shape == value.shape[:-1]), None)
+                if mask is not None and value.is_floating_point():  # padded steps may hold anything, as NaN says
+                    wanted.append((key, None, value.masked_fill(~mask[..., None], math.nan)))
 
     def see(self, name: str, tensor: Tensor) -> None:
         if name in self._seen or tensor.is_nested or tensor.numel() not in self._wanted:
@@ -141,12 +156,13 @@ class _Search:
         self._seen.add(name)
         own_norm = _norm(tensor)
         for key, norm, value in self._wanted[tensor.numel()]:
-            if key in self.errors or not math.isclose(own_norm, norm, rel_tol=self._limit):
+            if key in self._errors or not (norm is None or math.isclose(own_norm, norm, rel_tol=self._limit)):
                 continue
             options = arrangements(value, tensor.shape, key[0].channels_first)
-            error = min((relative_error(tensor, option) for option in options), default=math.inf)
+            pairs = ((tensor, o) if norm else (tensor[~o.isnan()], o[~o.isnan()]) for o in options)
+            error = min((relative_error(*pair) for pair in pairs), default=math.inf)
             if error <= self._limit:
-                self.errors[key] = error
+                self._errors[key] = error
 
 
 def _norm(value: Tensor) -> float:

@@ -42,6 +42,8 @@ def padded_steps(search: Search) -> None:
         search.offer("a padded batch", _padded(search, masked, _at_the_end))
         search.offer("padding at the front", _padded(search, masked, _at_the_front), only_warns=True)
         search.offer("padding in the middle", _padded(search, masked, _in_the_middle), only_warns=True)
+        if floats := {domain: padding for domain, padding in masked.items() if domain.kind == "floats"}:
+            search.offer("steps that are nearly padding", _nearly_padded(search, floats), only_if_steady=True)
     elif not search.coverage.is_complete and any(site.test in ("equal", "above") for site in search.sites):
         # A mask may be computed from the data, as in sign(max(abs(x))).
         sequences = {d: 0.0 for d in search.varied if d.kind == "floats" and len(d.shape) >= 2}
@@ -76,6 +78,16 @@ def _padded(search: Search, paddings: dict[Domain, float], pattern: Callable[[in
         axis = len(shape) - 1 if domain.kind == "mask" and shape[-1] > 1 else 1
         kept = pattern(shape[0], shape[axis]).reshape([size if at in (0, axis) else 1 for at, size in enumerate(shape)])
         inputs[domain.name] = np.where(kept, values, padding).astype(domain.dtype)
+    return inputs
+
+
+def _nearly_padded(search: Search, paddings: dict[Domain, float]) -> Inputs:
+    """Real steps that a loose test for padding would drop."""
+    inputs = _padded(search, paddings, _at_the_end)
+    for domain, padding in paddings.items():
+        values = inputs[domain.name]
+        beside = padding + _BESIDE * max(abs(padding), 1) * search.rng.normal(size=values.shape)
+        inputs[domain.name] = np.where(values == padding, beside, values).astype(domain.dtype)
     return inputs
 
 

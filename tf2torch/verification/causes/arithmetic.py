@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,12 @@ from tf2torch.verification.report import Cause
 from tf2torch.verification.tape import Tape
 
 _MAX_CONSTANTS = 6
-_OPERATORS = {"Mul": ("*", torch.mul), "RealDiv": ("/", torch.div), "AddV2": ("+", torch.add), "Sub": ("-", torch.sub)}
+_OPERATORS: dict[str, tuple[str, Callable[[Tensor, float], Tensor]]] = {
+    "Mul": ("*", torch.mul),
+    "RealDiv": ("/", torch.div),
+    "AddV2": ("+", torch.add),
+    "Sub": ("-", torch.sub),
+}
 # The functions of one family take the same arguments.
 _FAMILIES: list[tuple[Cause, Any, tuple[str, ...]]] = [
     ("pooling", torch, ("mean", "sum", "amax", "amin")),

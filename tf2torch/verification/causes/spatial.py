@@ -73,7 +73,7 @@ def spatial_options(tape: Tape, step: TorchOp, original: Original, wanted: Tenso
 def _pooling(name: str, x: Tensor, given: dict[str, Any], ops: list[DataOp]) -> Options:
     rank = int(name[len("max_pool")])
     own = (name[:3].title(), given["kernel_size"], given.get("stride") or given["kernel_size"])
-    recorded = [
+    recorded: list[tuple[Any, ...]] = [
         (op.kind[:3], *window)
         for op in ops
         if op.kind.startswith(("MaxPool", "AvgPool"))
@@ -110,7 +110,8 @@ def _cropping(x: Tensor, original: Original) -> Options:
         boxes, images, size = (original.operand(op, position) for position in (1, 2, 3))
         top, left, bottom, right = (2 * boxes.to(x)[:, None, None] - 1).unbind(-1)
         down, across = (torch.linspace(0, 1, int(steps)).to(x) for steps in size)
-        grid = torch.broadcast_tensors(left.lerp(right, across), top.lerp(bottom, down[:, None]))
+        columns, rows = left.lerp(right, across), top.lerp(bottom, down[:, None])
+        grid = [columns.expand(-1, len(down), -1), rows.expand(-1, -1, len(across))]
         return functional.grid_sample(x[images.long()], torch.stack(grid, -1), mode, align_corners=True)
 
     for op in (op for op in original.ops if op.kind == "CropAndResize"):
