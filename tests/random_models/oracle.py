@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import torch
+from torch.nn import RNNCellBase
 
 SCALES = (1, 1, 1, 0.01, 0.1, 0.3, 3, 3, 10, 30, 100, "pixels")
 CLEARLY = 1e-4  # a smaller relative error is never a difference
@@ -27,32 +28,38 @@ class Oracle:
                 if getattr(layer, "stateful", False):
                     layer.reset_states()
 
-    def errors(self, model, channels_first, any_reading=False):
-        """The worst relative error in each case: infinite for NaN or another shape, and None if the model raises."""
+    def errors(self, model, layout, readings=()):
+        """The worst relative error in each case: infinite for NaN or another shape, and None if the model raises.
+
+        The outputs have the inputs' layout, or else any of `readings`.
+        """
         for calls, answers in zip(self.cases, self.answers, strict=True):
             try:
                 fresh = copy.deepcopy(model) if len(calls) > 1 else model
-                results = [_call_torch(fresh, inputs, channels_first) for inputs in calls]
+                results = [_call_torch(fresh, inputs, layout) for inputs in calls]
                 pairs = list(zip(itertools.chain(*results), itertools.chain(*answers), strict=True))
             except Exception:
                 yield None
                 continue
-            yield max(_error(actual, expected, channels_first, any_reading) for actual, expected in pairs)
+            yield max(_error(actual, expected, layout, readings) for actual, expected in pairs)
 
-    def compare(self, model, channels_first, twin_errors):
+    def compare(self, model, layout, twin_errors):
         """Whether a mutant is "broken", "same", "rearranged" or "different", and its error in each case."""
         limits = [max(CLEARLY, MARGIN * error) for error in twin_errors]
 
         def agrees(errors):
             return all(error is not None and error <= limit for error, limit in zip(errors, limits, strict=True))
 
-        errors = list(self.errors(model, channels_first))
+        errors = list(self.errors(model, layout))
         if all(error is None for error in errors):
             return "broken", errors
         if agrees(errors):
             return "same", errors
         # A port may take or give its channels first or last, with or without axes of size 1. It is then still right.
-        if any(agrees(self.errors(model, first, any_reading=True)) for first in (False, True)):
+        # So is one with time first, if it has a layer that works so.
+        has_time_first = any(isinstance(m, RNNCellBase) or not getattr(m, "batch_first", True) for m in model.modules())
+        layouts = ["last", "first", "time"] if has_time_first else ["last", "first"]
+        if any(agrees(self.errors(model, given, layouts)) for given in layouts):
             return "rearranged", errors
         return "different", errors
 
@@ -78,8 +85,12 @@ def _call_keras(model, inputs):
     return [np.asarray(output) for output in (outputs if isinstance(outputs, list | tuple) else [outputs])]
 
 
-def _call_torch(model, inputs, channels_first):
-    tensors = [torch.tensor(np.moveaxis(x, -1, 1) if channels_first else x) for x in inputs]
+def _arranged(x, layout):
+    return {"last": x, "first": np.moveaxis(x, -1, 1), "time": x.swapaxes(0, 1)}[layout]
+
+
+def _call_torch(model, inputs, layout):
+    tensors = [torch.tensor(_arranged(x, layout)) for x in inputs]
     with torch.no_grad():
         outputs = model(*(x if x.is_floating_point() else x.long() for x in tensors))
     if isinstance(outputs, dict):
@@ -88,11 +99,10 @@ def _call_torch(model, inputs, channels_first):
     return [output.detach().numpy() for output in outputs]
 
 
-def _error(actual, expected, channels_first, any_reading):
-    moved = np.moveaxis(expected, -1, 1)
-    if any_reading:
-        return min(_relative_error(actual.squeeze(), reading.squeeze()) for reading in (expected, moved))
-    return _relative_error(actual, moved if channels_first else expected)
+def _error(actual, expected, layout, readings):
+    if readings:
+        return min(_relative_error(actual.squeeze(), _arranged(expected, reading).squeeze()) for reading in readings)
+    return _relative_error(actual, _arranged(expected, layout))
 
 
 def _relative_error(actual, expected):

@@ -76,7 +76,7 @@ class Bench:
         except Tf2TorchError as error:
             yield Trial(name, "alarm", twin, f"The mapping was refused: {error}", errors=[])
             return
-        twin_errors = list(self.oracle.errors(right, twin.channels_first))
+        twin_errors = list(self.oracle.errors(right, twin.layout))
         # Large inputs can make rounding large, so only the first cases must agree closely.
         if None in twin_errors or max(twin_errors[:3]) > CLEARLY or max(twin_errors) > 100 * CLEARLY:
             yield Trial(name, "unfit", twin, "", errors=twin_errors)
@@ -97,7 +97,7 @@ class Bench:
             except Exception:
                 self.left_out["broken"] += 1
                 continue
-            kind, errors = self.oracle.compare(model, twin.channels_first, twin_errors)
+            kind, errors = self.oracle.compare(model, twin.layout, twin_errors)
             if kind != "different":
                 self.left_out[kind] += 1
                 continue

@@ -49,7 +49,7 @@ class Twin:
     lines: list
     mapping: dict
     modules: dict  # the step of each torch module
-    channels_first: bool  # of its inputs and outputs
+    layout: str  # whether its inputs and outputs have their channels "first" or "last"
 
     @property
     def source(self):
@@ -102,7 +102,7 @@ def write_twin(design, style):
     forward.append(Line(f"return {as_dict if rng.random() < 0.25 else ', '.join(names)}"))
     lines = [*map(Line, PREAMBLE.splitlines()), *classes]
     lines += _class("Twin", setup, [step.name for step in design.inputs], forward)
-    return Twin(style, lines, {"version": 1, "rules": rules}, modules, outer == "first")
+    return Twin(style, lines, {"version": 1, "rules": rules}, modules, outer)
 
 
 def _arranged(step, layout, wanted, rng):

@@ -44,6 +44,18 @@ def has_time_axis(model: nn.Module) -> bool:
     return any(isinstance(module, sequential) or traits_of(module).is_recurrent for module in model.modules())
 
 
+def _runs_time_first(model: nn.Module) -> bool:
+    """Whether a sequence comes out of some layer with time first. The steps of a cell are stacked so by default."""
+    return any(isinstance(m, nn.RNNCellBase) or not getattr(m, "batch_first", True) for m in model.modules())
+
+
+def _returns_channels_first(run: PatchedRun) -> bool:
+    """Whether the shape of some output shows that."""
+    flow, ours = run.subject.flow, {tuple(tensor.shape) for _, tensor in tensors_in(run.output)}
+    shapes = (tuple(flow.shapes[value]) for value in flow.trace.graph.outputs.values())
+    return any(s not in ours and (s[0], s[-1], *s[1:-1]) in ours for s in shapes if len(s) > 2)
+
+
 def pair_outputs(run: PatchedRun) -> list[OutputPair]:
     """One for each of TensorFlow's outputs, in their order, but none for those that are declared absent."""
     graph, ours = run.subject.flow.trace.graph, dict(tensors_in(run.output))
@@ -197,10 +209,11 @@ def _layouts(
     # For each layout, whether the model gives a reason for it.
     reasons = {SAME: True}
     if rank > 2:
-        reasons[CHANNELS_FIRST] = is_convolved or (CHANNELS_FIRST in fed and (rank > 3 or not last))
+        is_fed_so = CHANNELS_FIRST in fed and (rank > 3 or not last)
+        reasons[CHANNELS_FIRST] = is_convolved or is_fed_so or _returns_channels_first(run)
     if rank > 4 or (rank == 4 and CHANNELS_AFTER_TIME in fed):
         reasons[CHANNELS_AFTER_TIME] = CHANNELS_AFTER_TIME in fed
-    if (rank > 2 and has_time_axis(run.subject.model)) or (rank > 1 and TIME_FIRST in fed):
+    if (rank > 2 and _runs_time_first(run.subject.model)) or (rank > 1 and TIME_FIRST in fed):
         reasons[TIME_FIRST] = TIME_FIRST in fed
     shapes = {layout: arranged(recorded, layout).shape for layout in reasons}
     fitting = [layout for layout in reasons if without_unit_axes(shapes[layout]) == without_unit_axes(actual.shape)]

@@ -18,6 +18,20 @@ _MAX_VALUES = 400
 _LOOK_BACK = 40
 
 
+def _filled(arguments: Any, operands: list[Tensor]) -> Any:
+    """A diagnosis repeats ops many thousand times, and `tree_map` would take most of that time."""
+    kind = type(arguments)
+    if kind is Operand:
+        return operands[arguments.position]
+    if kind in (tuple, list):
+        return kind([_filled(argument, operands) for argument in arguments])
+    if kind is dict:
+        return {name: _filled(argument, operands) for name, argument in arguments.items()}
+    if arguments is None or kind in (int, float, bool, str, slice):
+        return arguments
+    return tree_map_only(Operand, lambda operand: operands[operand.position], arguments)
+
+
 class Tape:
     """Keeps a copy of each recent value, since the model may change the original in place."""
 
@@ -62,12 +76,14 @@ class Tape:
         self, step: TorchOp, changed: Mapping[str, Tensor] | None = None
     ) -> tuple[list[Any], dict[str, Any]]:
         operands = [(changed or {}).get(name, self.values[name]) for name in step.inputs]
-        args, kwargs = tree_map_only(Operand, lambda operand: operands[operand.position], step.arguments)
+        args, kwargs = _filled(step.arguments, operands)
         return [args[0].clone(), *args[1:]] if step.in_place else list(args), dict(kwargs)
 
     def run(self, step: TorchOp, changed: Mapping[str, Tensor] | None = None, **options: Any) -> list[Tensor]:
         args, kwargs = self.arguments_of(step, changed)
         result = step.function(*args, **{**kwargs, **options})
+        if isinstance(result, Tensor):
+            return [result]
         return [args[0]] if result is None else [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
     def rerun(self, goal: str, history: list[TorchOp], patch: Mapping[str, Tensor]) -> Tensor:
