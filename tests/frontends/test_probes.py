@@ -80,6 +80,7 @@ def test_masked_steps_count_at_the_end_and_warn_elsewhere(keras, tmp_path):
     assert [2, 6] in [kept.sum(1).tolist() for kept in counted]
     assert all((np.diff(kept.astype(int)) <= 0).all() and kept[:, 0].all() for kept in counted)
     assert [(kept[0, 0], kept[0, -1], kept[0, 2]) for kept in warned] == [(False, True, False), (True, False, True)]
+    assert any(((values != -1) & (abs(values + 1) < 0.01)).all(-1).any() for values in fed(trace))
     assert not missed(trace)
 
 

@@ -178,6 +178,18 @@ def test_a_bias_that_only_torch_has_is_zero(tmp_path, rng):
     mapped(original, nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), tmp_path, rng)
 
 
+@pytest.mark.parametrize("names", [("W", "b"), ("kernel", "bias"), ("weights", "offset")])
+def test_tf1_variables_at_the_root(tmp_path, rng, names):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        w, b = (v1.Variable(rng.normal(size=s), name=n) for n, s in zip(names, [(4, 3), (3,)], strict=True))
+        tf.identity(v1.placeholder("float64", (2, 4)) @ w + b, "y")
+        session.run(v1.global_variables_initializer())
+        source = v1.train.Saver().save(session, str(tmp_path / "model"))
+    result = tf2torch.infer_mapping(source, nn.Sequential(nn.Linear(4, 3)))
+    assert result and result.report, str(result)
+
+
 def test_tf1_variables_without_names(tmp_path, rng):
     v1, x = tf.compat.v1, rng.normal(size=(2, 5, 5, 2)).astype("float32")
     with tf.Graph().as_default(), v1.Session() as session:

@@ -68,7 +68,7 @@ def _signal(design):
 
 def _volume(design):
     x = design.input(design.pick((4, 4, 4), (4, 6, 5)), design.pick(1, 2), free=design.chance(0.3))
-    if design.chance(0.3):
+    if design.chance(0.3) and not (design.is_keras3 and x.tensor.shape[2] is None):  # Keras 3 wants fixed sizes
         x = sequences.convolutional_lstm(design, x)
     return _stack(design, x, spatial)
 

@@ -22,6 +22,13 @@ def test_right_twins_pass_and_mutants_that_differ_do_not(seed, tmp_path):
     assert not misses, "\n".join(map(str, misses))
 
 
+@pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2"])  # a loose mask; a fault after a hand-written GRU
+def test_mutants_that_are_hard_to_locate(name, tmp_path):
+    seed, style, draw = name.split("/")
+    twin, mutant = Bench(int(seed), tmp_path).trials(1, [style], int(draw))
+    assert (twin.outcome, mutant.outcome) == ("right", "located"), str(mutant)
+
+
 def test_a_seed_gives_the_same_model_every_time():
     first, second = keras_model(5), keras_model(5)
     assert [weight.shape for weight in first.weights] == [weight.shape for weight in second.weights]

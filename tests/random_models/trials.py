@@ -112,6 +112,8 @@ class Bench:
     def _verify(self, source, mapping):
         try:
             report = tf2torch.verify(self.source, mapping, build(source), trace=self.trace)
+            if any("to find the layer" in warning for warning in report.warnings):  # do as it says
+                report = tf2torch.verify(self.source, mapping, build(source))
         except Tf2TorchError as error:
             return "refused", str(error)
         except Exception:

@@ -241,6 +241,15 @@ def test_channels_may_follow_a_time_axis(tmp_path, k3):
     assert source.verify(lambda self, x: self.c(x.transpose(1, 2)).transpose(1, 2), strict=True).ok
 
 
+def test_only_a_layer_that_runs_time_first_explains_such_an_output(tmp_path, k3):
+    model = k3.Sequential([k3.Input((4, 3)), k3.layers.GRU(6, return_sequences=True, name="rnn")])
+    source = Source(tmp_path, model, "{from: rnn, to: rnn, layer: gru}", lambda: {"rnn": nn.GRU(3, 6)})
+    assert source.verify(lambda self, x: self.rnn(x.transpose(0, 1))[0]).ok
+    source.layers = lambda: {"rnn": nn.GRU(3, 6, batch_first=True)}
+    report = source.verify(lambda self, x: self.rnn(x)[0].transpose(0, 1))
+    assert not report.ok and report.proposed_interface, str(report)
+
+
 def test_state_is_judged_over_consecutive_calls(tmp_path, k3):
     model = k3.Sequential([k3.Input((4, 3), batch_size=2), k3.layers.GRU(5, stateful=True, name="rnn")])
     rule = "{from: rnn, to: rnn, layer: gru}"

@@ -206,6 +206,9 @@ def test_weights_used_by_hand(tmp_path):
     assert faults(verify(before=lambda y: y.view(7))) == [("b", "input")]
     assert faults(verify(bias=0)) == [("b", "layer")]
     assert faults(verify(after=torch.sigmoid)) == [("c", "input")]
+    modules = {"a": nn.Linear(4, 5), "b": nn.Linear(5, 5), "c": nn.Linear(5, 2)}
+    skipped = original.verify(lambda net, x: net.c(net.a(x).relu().tanh()), **modules)
+    assert faults(skipped) == [("b", "layer")] and "never uses it" in str(skipped)
 
 
 @pytest.mark.parametrize("width", [4, 5])

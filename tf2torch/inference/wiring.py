@@ -125,11 +125,12 @@ _KERNEL_WORD = re.compile(r"(?<![a-z])(w|weight|weights|kernel|filter|f)(?![a-z]
 
 def with_biases_joined(layers: list[AnyLayer], parts: Sequence[Part]) -> list[AnyLayer]:
     """Join each lone bias to the layer that it is added to. If it never ran, go by names such as `w_fc` and `b_fc`."""
-    kernels = {_KERNEL_WORD.sub("*", layer.name): layer for layer in layers if _KERNEL_WORD.search(layer.route[-1])}
+    named = (layer for layer in layers if layer.route)  # a layer at the root has no name
+    kernels = {_KERNEL_WORD.sub("*", layer.name): layer for layer in named if _KERNEL_WORD.search(layer.route[-1])}
     joined = set()
     for part in parts:
         bias, holders = part.layer, {other.layer for other in part.added_to}
-        if part.position < 0 and _BIAS_WORD.search(bias.route[-1]):
+        if part.position < 0 and bias.route and _BIAS_WORD.search(bias.route[-1]):
             holders = set(filter(None, [kernels.get(_BIAS_WORD.sub("*", bias.name))]))
         if any(not set(other.after) <= set(part.after) for other in part.added_to):
             continue  # a tied table, which has this bias in only one of its uses

@@ -35,6 +35,7 @@ from tf2torch.verification.swaps import Swap, undo_swaps
 from tf2torch.verification.tape import Tape
 
 _PROBES_DIAGNOSED = 3  # each may need a run of TensorFlow
+_NO_INNER_VALUES = "The trace has only the outputs for {}. Verify without --trace to find the layer."
 _OTHER_SIZE = (
     "That is for this size: TensorFlow's padding depends on the size, as that of tf2torch.nn's Same layers does. "
     "If the port is meant for one size only, pass --input-shape."
@@ -88,17 +89,21 @@ class _Comparison:
         outputs = {pair.source: finding for pair, finding in checked.outputs.items()}
 
         failed = [verdict for verdict in verdicts if verdict.failed and not verdict.probe.only_warns]
+        unexamined = []
         for verdict in failed[:_PROBES_DIAGNOSED]:
             is_checked = verdict is verdicts[0] and verdict.failed_call == 0
-            if not is_checked and not _has_mismatch(layers, outputs):
-                self._diagnose(verdict, settled.feed, layers, outputs)
+            if is_checked or _has_mismatch(layers, outputs):
+                continue
+            if not self._diagnose(verdict, settled.feed, layers, outputs):
+                unexamined.append(verdict.probe.description)
         is_located = _has_mismatch(layers, outputs)
+        lacking = [_NO_INNER_VALUES.format(unexamined[0])] if unexamined and not is_located else []
         report = Report(
             self.source,
             type(self.subject.model).__name__,
             list(layers.values()),
             output_findings(settled.pairs, outputs, verdicts, declared, is_located),
-            settled.notes,
+            [*settled.notes, *lacking],
             interface=as_code(settled.feed.interface),
             conditions=settled.conditions,
             probes=[probe_result(verdict) for verdict in verdicts],
@@ -119,8 +124,8 @@ class _Comparison:
             _blame(swap, first, layers)
         return checked, layers
 
-    def _diagnose(self, verdict: Verdict, feed: Feed, layers: dict[str, Finding], outputs: dict[str, Finding]) -> None:
-        """Run the layer check on a probe that failed, and add the faults that it finds."""
+    def _diagnose(self, verdict: Verdict, feed: Feed, layers: dict[str, Finding], outputs: dict[str, Finding]) -> bool:
+        """Run the layer check on a probe that failed, and add the faults that it finds. False if it cannot run."""
         probe, call, model = verdict.probe, verdict.failed_call or 0, self.subject.model
         for guess in state_guesses(self.judge.model) if call else ():
             with guess.attempt():
@@ -128,10 +133,10 @@ class _Comparison:
                     error = probe_result(verdict).error
                     finding = replace(layers[guess.layer], status="mismatch", error=error, probe=probe.description)
                     layers[guess.layer] = replace(finding, cause=guess.cause, fix=f"{guess.fix}.")
-                    return
+                    return True
         trace, recorded = self.subject.flow.trace.in_full(probe, call), self.judge.recorded(probe, feed)
         if trace is None or recorded is None:
-            return
+            return False
         subject = self.subject.for_trace(trace)
         with keeping_state(model):
             for inputs, _ in recorded[:call]:
@@ -143,6 +148,7 @@ class _Comparison:
                 if finding.status == "mismatch":
                     fix = f"{finding.fix} {_OTHER_SIZE}" if finding.cause == "padding" else finding.fix
                     known[name] = replace(finding, fix=fix, probe=probe.description)
+        return True
 
 
 def _has_mismatch(*tables: Mapping[str, Finding]) -> bool:

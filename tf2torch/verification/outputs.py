@@ -87,7 +87,7 @@ def _judged(pair: OutputPair, verdicts: list[Verdict], is_located: bool) -> Find
     finding.status, finding.error, finding.floor = "mismatch" if wrong else "ok", check.error, check.floor
     if wrong and not is_located:
         finding.cause, finding.probe = "unknown", verdict.probe.description
-        finding.fix = f"no layer is wrong alone, but the model as a whole differs. {_evidence(check)}"
+        finding.fix = f"no layer was found wrong, but the model as a whole differs. {_evidence(check)}"
         finding.difference, finding.axes = difference_map(
             check.actual.double() if check.is_discrete else check.actual, check.expected, check.actual.ndim == 4
         )
