@@ -250,10 +250,14 @@ class Builder:
         return Constant(self.node.weights[name], is_weight=True)
 
     def placement(self, dtype: str) -> dict[str, Code]:
-        """The keywords that make a new tensor of this type, where the model's inputs are."""
+        """The keywords that make a new tensor of this type, on the device of one that gave its size."""
         typed = {} if held_as(dtype) == "float32" else {"dtype": torch_dtype(dtype)}
-        inputs = [x for x in self.translation.inputs.values() if x.dtype != "string"]
-        return typed | ({"device": code("x.device", x=inputs[0])} if inputs else {})
+        terms = [self.terms[tensor] for tensor in self.node.inputs if tensor in self.terms]
+        symbols = (item for term in terms if isinstance(term, Sizes) for item in term.array.flat)
+        parts = (part for item in symbols if isinstance(item, Symbol) for part in ast.walk(item.code))
+        near = [part.value for part in parts if isinstance(part, ast.Attribute) and part.attr == "shape"]
+        near += [x.code for x in self.translation.inputs.values() if x.dtype != "string"]
+        return typed | ({"device": code("x.device", x=near[0])} if near else {})
 
     # Layouts.
 

@@ -13,10 +13,10 @@ from tf2torch.importers.keras.defaults import spatial_rank
 Sides = list[tuple[int, int]]  # the zeros before and after each spatial axis
 
 
-def image(b: Builder, as_real: bool = True) -> Value:
+def image(b: Builder) -> Value:
     """The layer's input, with its channels first."""
     rank = (spatial_rank(b.node.kind) or 2) + 2
-    x = b.real(0, rank) if as_real else b.value(0, rank)
+    x = b.real(0, rank)
     return b.channels_first(x, 1 if b.node.attrs.get("data_format") in ("channels_first", "NCHW", "NCDHW") else -1)
 
 

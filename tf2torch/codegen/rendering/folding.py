@@ -53,14 +53,15 @@ class _Sequence:
             next((block for name in step.members if isinstance(block := tree.members[name], Block)), None)
             for step in self.steps
         ]
-        self.cuts_a_layer = {at for at in range(1, len(self.steps)) if self._is_own_norm(tree, at)}
+        self.cuts_a_layer = {at for at in range(1, len(self.steps)) if self._goes_on(tree, at)}
 
-    def _is_own_norm(self, tree: Tree, at: int) -> bool:
-        """Whether this step is the norm of the convolution before it."""
+    def _goes_on(self, tree: Tree, at: int) -> bool:
+        """Whether this step finishes the layer of the step before it, or is the norm of that convolution."""
         before, step = self.steps[at - 1], self.steps[at]
         is_norm = any("Norm" in module_class(tree.members[name]) for name in step.members)
         is_only_reader = len(before.results) == 1 and self.last[before.results[0]] == at
-        return is_only_reader and self.is_major[at - 1] and not self.blocks[at - 1] and is_norm
+        is_same_layer = before.node is step.node and not self.blocks[at]
+        return is_only_reader and not self.blocks[at - 1] and (is_same_layer or (self.is_major[at - 1] and is_norm))
 
     def _template(self, tree: Tree, at: int) -> Hashable:
         step = self.steps[at]

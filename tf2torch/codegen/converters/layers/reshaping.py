@@ -52,9 +52,11 @@ def repeat_vector(b: Builder, node: Layer) -> Value:
 
 @layer("ZeroPadding#D", "padding data_format")
 def zero_padding(b: Builder, node: Layer) -> Value:
-    x, sides = image(b, as_real=False), node.attrs["padding"]
-    result = replace(padded(b, x, sides), mask=None)
-    is_even = all(before == after for before, after in sides)
+    x, sides = b.value(0, spatial_rank(node.kind) + 2), node.attrs["padding"]
+    first = 2 if node.attrs["data_format"] == "channels_first" else 1
+    by_axis = dict(enumerate(sides, first))
+    result = replace(padded(b, x, [by_axis.get(axis, (0, 0)) for axis in x.order]), mask=None)
+    is_even = all(before == after for before, after in sides) and list(x.order[2:]) == list(by_axis)
     return replace(result, shortcut=Unpadded(x, tuple(before for before, _ in sides))) if is_even else result
 
 
