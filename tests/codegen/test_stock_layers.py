@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from tests.codegen.support import assert_close, assert_tidy, example, ported
 from tests.importers.stock_layers import stock_model
-from tests.support import randomise
+from tests.support import ROOT, randomise
+from tf2torch.codegen import coverage
 from tf2torch.codegen.converters import register_all
 from tf2torch.codegen.registry import LAYERS
 from tf2torch.importers.keras.defaults import defaults_of
@@ -48,3 +49,7 @@ def test_no_stock_layer_lacks_a_converter(keras):
     kinds = {name for name in dir(keras.layers) if defaults_of(name) is not None}
     assert len(kinds) > 90
     assert kinds - LAYERS.keys() <= NOT_TRANSLATED
+
+
+def test_the_page_of_what_is_translated_is_current():
+    assert (ROOT / "docs/port-coverage.md").read_text(encoding="utf-8") == coverage.page()

@@ -27,6 +27,7 @@ from tf2torch.codegen.translation import Step, hint_of, is_member, is_variable
 
 _CLASS_LINES = 10  # that a class costs beyond its members and statements, with the reader's jump to it
 _SMALL_CLASS = 12  # members; it reads best as it is
+_SEARCHED_STEPS = 30_000  # over all rounds, so that a graph of thousands of ops gets only its best few classes
 _LINES_PER_STEP = 0.3  # several steps share a line
 
 
@@ -110,7 +111,7 @@ class _Pattern:
 
 
 def fold(tree: Tree) -> None:
-    while True:
+    for _ in range(max(_SEARCHED_STEPS // (len(tree.root.steps) + 1), 4)):
         sequences = [_Sequence(tree, bodies) for bodies in tree.families()]
         worthwhile = [pattern for pattern in _patterns(sequences) if pattern.saving > 0]
         if not worthwhile:

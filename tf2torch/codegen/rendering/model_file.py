@@ -185,4 +185,6 @@ def _shape(value: Value) -> str:
     if value.torch_shape is None:
         return "(...)"
     sizes = [("?" if axis else "N") if size is None else str(size) for axis, size in enumerate(value.torch_shape)]
-    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})" + ("" if held_as(value.dtype) == "float32" else f" {held_as(value.dtype)}")
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})" + (
+        "" if held_as(value.dtype) == "float32" else f" {held_as(value.dtype)}"
+    )
