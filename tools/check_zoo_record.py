@@ -44,7 +44,7 @@ def error_of(outputs, expected):
 
     def distance(values, wanted):
         wanted = wanted.astype("float64").ravel()
-        return np.linalg.norm(values.ravel() - wanted) / np.linalg.norm(wanted)
+        return np.linalg.norm(values.ravel() - wanted) / (np.linalg.norm(wanted) or 1)
 
     assert len(outputs) == len(expected), f"took {', '.join(outputs)}"
     return max(

@@ -1,8 +1,12 @@
 """Masks travel with tensors in Keras, and each layer has its own idea of them."""
 
+import zipfile
+
+import numpy as np
 import pytest
 
-from tests.codegen.support import assert_close, assert_tidy, check_keras, ported
+import tf2torch
+from tests.codegen.support import assert_close, assert_tidy, check_keras, imported, ported
 from tests.support import randomise
 
 
@@ -62,3 +66,18 @@ def test_state_lasts_until_it_is_reset(keras, rng, tmp_path):
         assert_close(*port.predict(x).values(), theirs)
     port.predict.__wrapped__.__globals__["model"]().reset_state()
     assert_close(*port.predict(calls[0]).values(), expected[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+def test_a_mask_passes_recurrent_layers_in_files_from_before_keras_3_16(rng, tmp_path):
+    import keras
+
+    layers = [keras.layers.Embedding(5, 4, mask_zero=True), keras.layers.GRU(3, return_sequences=True)]
+    model = randomise(keras.Sequential([keras.Input((4,), dtype="int32"), *layers, keras.layers.GRU(2)]), rng)
+    model.save(tmp_path / "new.keras")
+    with zipfile.ZipFile(tmp_path / "new.keras") as new, zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, '{"keras_version": "3.3.3"}' if name == "metadata.json" else new.read(name))
+    assert tf2torch.port(tmp_path / "old.keras", tmp_path / "net")
+    padded, short = (imported(tmp_path / "net").predict(np.array([ids])) for ids in ([1, 2, 0, 0], [1, 2]))
+    assert_close(*padded.values(), *short.values())

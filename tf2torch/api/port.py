@@ -165,13 +165,6 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
     result.report.model, result.ok = f"{result.folder / MODEL_FILE}:{name}", result.report.ok
     (draft / REPORT_FILE).write_text(result.report.as_html(), encoding="utf-8")
     result.summary = f"Wrote {result.folder}. In that folder, `from model import load` gives the verified model."
-    if result.is_quantized:
-        worst = max(output.error or 0 for output in result.report.outputs)
-        result.summary += (
-            f"\nThis is the float model. On random inputs, its outputs differ from the quantised model's by "
-            f"{worst:.2g} (relative L2). Inputs outside the range that the model was calibrated for "
-            "can differ far more."
-        )
     if not result.ok:
         _mark(draft, f"FAILED verification: see {REPORT_FILE}", "failed")
         weights.unlink(missing_ok=True)
@@ -179,6 +172,20 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
             f"FAILED. Wrote the code in {result.folder}, and held back the weights. Correct {MODEL_FILE}, and then:\n"
             f"  tf2torch migrate {checkpoint.location} --mapping {result.folder / MAPPING_FILE} "
             f"--model {result.report.model} -o {result.folder / WEIGHTS_FILE}"
+        )
+    elif result.is_quantized:
+        _state_error(result, draft, max(output.error or 0 for output in result.report.outputs))
+
+
+def _state_error(result: Port, draft: Path, error: float) -> None:
+    stated = f"This is the float model. Its outputs differ from the quantised model's by {error:.2g} (relative L2)."
+    result.summary += f"\n{stated}"
+    if error > 1:
+        _mark(draft, f"UNVERIFIED: its outputs differ from the quantised model's by {error:.2g}", "pending")
+        result.ok = False
+        result.summary = (
+            f"UNVERIFIED. Wrote {result.folder}, whose layers are right. {stated} That is no likeness. TFLite clamps "
+            "values outside the range that the model was calibrated for, so port again with --input and typical data."
         )
 
 

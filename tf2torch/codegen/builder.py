@@ -35,6 +35,7 @@ from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.graph import Graph, Layer, Node, Operand, PartialShape, TensorType
 from tf2torch.graph.core import node_name, post_order
 from tf2torch.graph.op_table import ASSIGNS
+from tf2torch.importers.keras.defaults import DROPS_MASKS
 from tf2torch.readers.storage import computed
 from tf2torch.recipes import RECIPES, Misfit
 
@@ -205,15 +206,11 @@ class Builder:
         return term.mask if isinstance(term, Value) else None
 
     def passed_mask(self) -> Value | None:
-        """The mask of a recurrent or TimeDistributed layer's output. Keras 3.16 drops it there.
-
-        Earlier versions of Keras 3 do not, but their configs name the mask in each call that takes one.
-        """
+        """The mask of a recurrent or TimeDistributed layer's output."""
         assert isinstance(self.node, Layer)
-        if (mask := self.mask()) is None or not self.node.is_keras3:
+        if (mask := self.mask()) is None or self.node.version < DROPS_MASKS:
             return mask
-        if "mask" not in self.node.kwargs:
-            self.remark("As in Keras 3.16, later layers do not see the mask after")
+        self.remark("As in Keras 3.16, later layers do not see the mask after")
         return None
 
     def array(self, operand: Given) -> Array:

@@ -11,6 +11,7 @@ from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.graph import Graph, Layer
 from tf2torch.graph.patterns import lift
 from tf2torch.importers.dispatch import config_graph, layer_graph, op_graph
+from tf2torch.importers.tensorflow.program import Grid
 from tf2torch.readers.keras_metadata import dropout_rates
 
 
@@ -51,8 +52,9 @@ def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
     if checkpoint.source_kind is SourceKind.TFLITE:
         translation.aliases = {graph.producer(tensor).origin: name for name, tensor in graph.inputs.items()}
     translation.is_quantized = bool(getattr(graph, "roundings", None))
-    for name, grid in getattr(graph, "quantized_inputs", {}).items():
-        translation.quantized[name] = grid.scales[0], grid.zero_points[0] if grid.zero_points else 0
+    for side in ("quantized_inputs", "quantized_outputs"):
+        for name, (dtype, scales, zeros, _) in getattr(graph, side, {}).items():
+            getattr(translation, side)[name] = Grid(dtype, scales[0], zeros[0] if zeros else 0)
     if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):
         translation.notes.append("The source is a graph for inference, which shows no dropout or frozen layers.")
     return translation

@@ -16,6 +16,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.codegen.syntax import Code, names_in
 from tf2torch.codegen.values import Value
 from tf2torch.graph import Node
+from tf2torch.importers.tensorflow.program import Grid
 
 Rule = dict[str, Any]  # of a mapping, with literal paths. `to` is relative to the member, which is ""
 MemberKind = Literal["module", "parameter", "buffer", "state"]
@@ -75,7 +76,8 @@ class Translation:
     notes: list[str] = field(default_factory=list)  # what is not carried over, or differs
     left_out: dict[str, list[str]] = field(default_factory=dict)  # the layers to which each remark applies
     written: set[Tensor] = field(default_factory=set)  # stored constants whose values are literals in the code
-    quantized: dict[str, tuple[float, int]] = field(default_factory=dict)  # the scale and zero point of such inputs
+    quantized_inputs: dict[str, Grid] = field(default_factory=dict)
+    quantized_outputs: dict[str, Grid] = field(default_factory=dict)
     is_quantized: bool = False
     aliases: dict[str, str] = field(default_factory=dict)  # of inputs that TFLite also has a tensor name for
     is_from_config: bool = True

@@ -93,10 +93,14 @@ class Layer(Node):
     weights: dict[str, Tensor] = field(default_factory=dict)  # by Keras' names for them, such as `kernel`
     scope: str = ""  # the models or name scopes around it
     is_custom: bool = False  # the source does not hold its maths
-    is_keras3: bool = False  # a few layers treat masks differently there
+    version: tuple[int, int] = (0, 0)  # of the Keras that saved it. A few layers treat masks differently in each
     args: list[Any] = field(default_factory=list)  # of the call, unless it takes just its inputs in order
     kwargs: dict[str, Any] = field(default_factory=dict)
     ops: list[str] = field(default_factory=list)  # the op graph's nodes that it stands for
+
+    @property
+    def is_keras3(self) -> bool:
+        return self.version >= (3, 0)
 
 
 @dataclass

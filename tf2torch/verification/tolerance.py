@@ -45,6 +45,8 @@ class OutputCheck:
         """Relative L2, or for integers the share that differ."""
         if self.is_discrete and actual.shape == expected.shape:
             return int((actual != expected).sum()) / max(actual.numel(), 1)
+        if self._quantisation and not expected.any():  # quantisation rounded a small output to zero
+            return relative_error(expected, actual)
         return relative_error(actual, expected)
 
     def add_noise(self, moved: Tensor) -> None:

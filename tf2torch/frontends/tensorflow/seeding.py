@@ -24,7 +24,9 @@ def shapes_to_try(signature: list[Input] | None) -> list[list[Input]]:
             f"{', '.join(wanted.name for wanted in signature)}; or --input FILE."
         )
     sizes = product(_BATCHES, _SIDES_AND_LENGTHS)
-    tries = (tuple(_filled(wanted, batch, *others) for wanted in signature) for batch, others in sizes)
+    tries = [tuple(_filled(wanted, batch, *others) for wanted in signature) for batch, others in sizes]
+    for factor in (2, 3, 4):  # a second image is often the first at a higher resolution
+        tries.append(tuple(_filled(wanted, 1, 32 * (factor if at else 1), 12) for at, wanted in enumerate(signature)))
     return [list(inputs) for inputs in dict.fromkeys(tries)]
 
 

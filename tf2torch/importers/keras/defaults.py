@@ -40,6 +40,7 @@ AUGMENTATIONS = (
     "|AugMix|CutMix|MixUp|Mosaic|RandAugment"
 )
 COLOR_OPERATIONS = "AutoContrast|ContrastLimitedAdaptiveHistogramEqualization|Equalization|Solarization"
+DROPS_MASKS = (3, 16)  # from this version on, recurrent layers and TimeDistributed do not pass their mask on
 # Keras Applications define these, in the modules of the same names as the models.
 APPLICATION_LAYERS = {
     "LayerScale": "convnext",

@@ -65,11 +65,11 @@ class Definition:
 
 
 def define_model(config: dict[str, Any]) -> Definition | None:
-    model = _define(config, _version(config), trainable=True)
+    model = _define(config, version_of(config), trainable=True)
     return model if model.members else None
 
 
-def _version(config: dict[str, Any]) -> Version:
+def version_of(config: dict[str, Any]) -> Version:
     stated = str(config.get("keras_version") or "")
     if found := re.match(r"(\d+)\.(\d*)", stated):
         return int(found[1]), int(found[2] or 0)

@@ -193,7 +193,7 @@ class _Builder:
         kind, origin = "Functional" if layer.members else layer.kind, self._origin(layer, name)
         make = CustomLayer if layer.is_custom_class else Layer
         node = make(name, kind, attrs=attrs, origin=origin, weights=layer.weights, scope=scope, is_custom=is_custom)
-        node.is_keras3 = layer.version >= (3, 0)
+        node.version = layer.version
         return node
 
     def _origin(self, layer: Definition, full_name: str) -> str:

@@ -15,7 +15,8 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
-from tf2torch.importers.keras.defaults import APPLICATION_LAYERS, defaults_of
+from tf2torch.importers.keras.defaults import APPLICATION_LAYERS, DROPS_MASKS, defaults_of
+from tf2torch.importers.keras.definitions import version_of
 from tf2torch.importers.tensorflow.by_path import fill_by_path
 from tf2torch.importers.tensorflow.runtime import keras_package, short_message
 from tf2torch.readers.keras.config import as_dict
@@ -75,7 +76,8 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
     """Call `refuse_code` first: Keras's safe mode does not cover `.h5` files, so it is not relied on."""
     try:
         with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint) as path:
-            return keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
+            model = keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
+            return _with_masks_as_saved(model, keras, config)
     except Tf2TorchError:
         return rebuild(checkpoint, config, checkpoint.location)  # Keras no longer reads all that it once wrote
 
@@ -83,7 +85,7 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
 def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
     """Call `refuse_code` first. Weights in other formats than Keras 3's are left to `link_variables`."""
     with _rebuilding(config, label) as keras:
-        model = _deserialize(keras, config)
+        model = _with_masks_as_saved(_deserialize(keras, config), keras, config)
     if checkpoint.source_kind in SUFFIXES.keys() - {SourceKind.KERAS_HDF5} and model.built:
         try:  # Keras's own loader comes first, since it checks the names that our readers give
             with warnings.catch_warnings(), named_as(checkpoint) as path:
@@ -91,6 +93,15 @@ def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
                 model.load_weights(path)
         except Exception:
             fill_by_path(model, checkpoint.raw or checkpoint, config)
+    return model
+
+
+def _with_masks_as_saved(model: Any, keras: Any, config: Config) -> Any:
+    """A model from an earlier Keras 3 was trained with masks that today's would drop."""
+    if (3, 0) <= version_of(config) < DROPS_MASKS:
+        for layer in model._flatten_layers():
+            if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
+                layer.supports_masking = True
     return model
 
 

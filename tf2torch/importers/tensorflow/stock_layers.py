@@ -18,6 +18,7 @@ from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
 from tf2torch.graph import Graph, Layer, Node, Operand
 from tf2torch.graph.op_table import CONSTANT, PLACEHOLDER
+from tf2torch.importers.keras.defaults import DROPS_MASKS
 from tf2torch.importers.keras.values import map_leaves
 from tf2torch.importers.tensorflow import cudnn
 from tf2torch.importers.tensorflow.linking import STATE_NOTE, THEANO_PADDING_NOTE, layer_settings
@@ -152,7 +153,7 @@ class _Layers:
         with self._tf.init_scope():
             layer = self._make(node)
             if isinstance(layer, self.keras.layers.RNN | self.keras.layers.Bidirectional):
-                layer.supports_masking = True  # they passed masks on, which Keras 3.16 no longer does
+                layer.supports_masking = node.version < DROPS_MASKS
             results = layer(*map_leaves(symbolic, args), **map_leaves(symbolic, kwargs))
             if wanted := node.attrs.get("output_size") if node.kind.endswith("Transpose") else None:
                 sizes = results.shape[2:] if node.attrs["data_format"] == "channels_first" else results.shape[1:-1]

@@ -13,6 +13,7 @@ from tf2torch.codegen.syntax import call, code, shortest
 from tf2torch.codegen.values import Constant, Value, compact
 from tf2torch.codegen.weights import Fill
 from tf2torch.graph import Layer, TensorType
+from tf2torch.importers.keras.values import as_list
 
 _AFFINE = {"weight", "bias"}
 
@@ -85,6 +86,10 @@ def batch_norm(b: Builder, node: Layer) -> Value:
     return b.let(code(formula, norm=norm, y=moved, axis=axis), x)
 
 
+def _axes(node: Layer) -> list[int]:
+    return as_list(node.attrs["axis"])
+
+
 def _axes_last(b: Builder, axes: list[int]) -> tuple[Value, tuple[int, ...]]:
     """The input with these axes at the end, and their sizes."""
     assert isinstance(b.node, Layer)
@@ -105,7 +110,7 @@ def _axes_last(b: Builder, axes: list[int]) -> tuple[Value, tuple[int, ...]]:
 
 @layer("LayerNormalization", "axis epsilon center scale rms_scaling", keeps_mask=True)
 def layer_norm(b: Builder, node: Layer) -> Value:
-    axes, eps = node.attrs["axis"], shortest(node.attrs["epsilon"])
+    axes, eps = _axes(node), shortest(node.attrs["epsilon"])
     x, shape = _axes_last(b, axes)
     if node.attrs.get("rms_scaling"):
         formula = "x * torch.rsqrt(x.var(dims, correction=0, keepdim=True) + eps) * gamma"
@@ -122,7 +127,7 @@ def layer_norm(b: Builder, node: Layer) -> Value:
 
 @layer("RMSNormalization", "axis epsilon", keeps_mask=True)
 def rms_norm(b: Builder, node: Layer) -> Value:
-    x, shape = _axes_last(b, node.attrs["axis"])
+    x, shape = _axes_last(b, _axes(node))
     fill = b.fill("rms_norm") if b.weight("scale").shape == shape else _each_alone(b, shape)
     size = shape[0] if len(shape) == 1 else shape
     return b.let(call(b.module("nn.RMSNorm", size, fill=fill, eps=shortest(node.attrs["epsilon"])), x), x)

@@ -41,6 +41,7 @@ def variable(b: Builder, node: Node) -> Term:
     if (values != values.flat[0]).any():
         raise Unsupported("it is a state whose first value is not one number")
     first = values.flat[0]
+    b.translation.written.add(node.value)
     initial = call("torch.full", values.shape, first) if first else call("torch.zeros", values.shape)
     initial = initial if held_as(dtype) == "float32" else method(initial, "to", torch_dtype(dtype))
     return Value(b.state(initial).code, dtype, values.shape)
