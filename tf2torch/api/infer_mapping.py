@@ -188,9 +188,12 @@ def _propose(
         from tf2torch.inference.like import propose_like
 
         return propose_like(checkpoint, port, hints)
+    from tf2torch.inference.conventions import propose_by_convention
     from tf2torch.inference.matching import propose_by_dataflow, propose_by_name
 
     assert model is not None
+    if not hints and (known := propose_by_convention(checkpoint, model, must_be_whole=run is not None)):
+        return known
     if run is None:
         proposal = propose_by_name(checkpoint, model, hints)
     else:

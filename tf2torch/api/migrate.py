@@ -36,6 +36,8 @@ from tf2torch.writers.output import Destination, Output
 if TYPE_CHECKING:
     from torch import nn
 
+    from tf2torch.api.pretrained import Pretrained
+
 
 @public
 def migrate(
@@ -72,6 +74,7 @@ def migrate(
 
     Without a mapping, one is inferred from `model`, verified, and saved beside the output. The result is false if
     that fails, and weights that may be wrong are not written. The model is left as it was.
+    A folder that transformers saved from TensorFlow needs neither a mapping nor a model.
     With a mapping, the same check is made for `verify` or `strict`, or if the mapping records that it has not passed.
     `Summary.verified` says whether a check was passed.
     The options are those of `tf2torch migrate`. `progress` is called with the bytes done and the total.
@@ -105,20 +108,26 @@ def migrate(
                     return with_verdict(nothing_written(checkpoint), verdict, check.report)
                 summary = job.run(checkpoint, document, built, place, inputs)
                 return with_verdict(summary, verdict, check.report)
-        if model is None:
-            raise Tf2TorchError("Pass --mapping with a mapping, or --model with the torch model to infer one from.")
         if tensor_parallel:
             raise Tf2TorchError(
                 "--tensor-parallel needs --mapping. Write one with `tf2torch map`, and add `tensor_parallel`."
             )
         from tf2torch.api.infer_mapping import infer
         from tf2torch.api.one_step import OneStep, default_name
+        from tf2torch.api.pretrained import pretrained_twin
         from tf2torch.inference.hints import parse_hints
 
-        built = working_model(model, model_args)
-        place = destination(default_name(built, model))
+        ours = torch_model(None, model_args) if model is None else working_model(model, model_args)
         with opened(source) as checkpoint:
-            inputs = [*checkpoint.files, *files_named(model, built, trace, options.inputs, options.tf_model)]
+            inputs = [*checkpoint.files, *files_named(model, ours, trace, options.inputs, options.tf_model)]
+            if ours is None:
+                twin = pretrained_twin(checkpoint)
+                built, job = twin.model, replace(job, pretrained=twin)
+                inputs.append(twin.folder.config_file)
+                weights_only = weights_only or not (trace or options.any_given)
+            else:
+                built = ours
+            place = destination(default_name(built, model))
             return OneStep(checkpoint, built, place, inputs, force, dry_run).run(
                 team,
                 infer=lambda: infer(
@@ -148,6 +157,7 @@ class _Job:
     force: bool
     team: Team
     progress: Callable[[int, int], None] | None
+    pretrained: Pretrained | None = None  # if the source's own config gave the model
 
     def run(
         self,
@@ -159,6 +169,8 @@ class _Job:
     ) -> Summary:
         parameters = None if model is None else describe(model)
         plan = checked_plan(document, checkpoint, parameters, self.dtype, self.ema)
+        if self.pretrained:
+            self.pretrained.finish(plan, place.is_folder)
         output = self._output(checkpoint, document, model, plan, place, inputs)
         if parameters and place.is_safetensors and not (place.is_folder and output.config):
             plan.notes += _notes_on_ties(parameters)
@@ -201,7 +213,9 @@ class _Job:
         inputs: list[Path],
     ) -> Output:
         """What is written beside the tensors. Notes on it are added to the plan."""
-        config, lightning, parallel, context = transformers_config(model, plan), dict[str, Any](), None, None
+        config = transformers_config(model, plan, self.pretrained.config if self.pretrained else None)
+        companions: dict[str, Path | bytes] = dict(self.pretrained.folder.companions() if self.pretrained else {})
+        lightning, parallel, context = dict[str, Any](), None, None
         if place.is_lightning and "hyper_parameters" not in place.extra:
             lightning, notes = lightning_entries(model)
             plan.notes += notes
@@ -211,7 +225,7 @@ class _Job:
             built = None if model is None else f"{type(model).__module__}:{type(model).__qualname__}"
             options = self._options | {"max_shard_size": place.max_shard_size, "model": built}
             context = Context(checkpoint, plan, snapshot(document), options)
-        output = Output(place, inputs, config, lightning, parallel, context)
+        output = Output(place, inputs, config, lightning, parallel, context, companions=companions)
         if place.is_folder and config and (kept := output.folder_changes.given_config):
             plan.notes.append(kept_config_note(model, config, kept))
         return output

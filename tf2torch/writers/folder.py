@@ -98,6 +98,9 @@ class Folder:
             _write_json(weights / INDEX, {"metadata": totals, "weight_map": homes})
         if self.config is not None and not self.changes.given_config:
             _write_json(weights / CONFIG, self.config)
+        for name, content in self.changes.new_companions.items():
+            (weights / name).parent.mkdir(exist_ok=True)
+            (weights / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
         if self.context:
             theirs = set(self.changes.same_mappings()) - set(self.changes.unedited_mappings())
             self.context.write(root / CONTEXT, homes, theirs)

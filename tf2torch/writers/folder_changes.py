@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class FolderChanges:
     inputs: Sequence[Path]
     has_config: bool
     mappings: Mapping[str, bytes] | None  # the context's files, if there is to be one
+    companions: Mapping[str, Path | bytes] = field(default_factory=dict)  # other files, by their names in `weights`
 
     @property
     def weights(self) -> Path:
@@ -39,6 +40,15 @@ class FolderChanges:
         """The config that is in the output's place and that the model was built from. It stays."""
         return next(iter(among([self.weights / CONFIG], self.inputs)), None) if self.has_config else None
 
+    @property
+    def new_companions(self) -> dict[str, Path | bytes]:
+        """In the source's own folder, its tokenizer is in place already."""
+        return {
+            name: content
+            for name, content in self.companions.items()
+            if isinstance(content, bytes) or not among([self.weights / name], [content])
+        }
+
     def decide(self, names: Sequence[str] | None, force: bool) -> Changes:
         """`names` are those of the shards and their index, or None while they are not known."""
         if os.path.lexists(self.root) and not self.root.is_dir():
@@ -46,7 +56,7 @@ class FolderChanges:
         earlier, record, context = self.earlier_model(), self._record(), self.root / CONTEXT
         if names is None:
             names = [path.name for path in earlier if path.parent == self.weights] or ["model*.safetensors"]
-        written = [self.weights / name for name in names]
+        written = [self.weights / name for name in [*names, *self.new_companions]]
         replaceable = {}  # side files
         if self.has_config and not self.given_config:
             replaceable[self.weights / CONFIG] = "model_type" in _json_in(self.weights / CONFIG)

@@ -106,13 +106,13 @@ class Output:
     parallel: TensorParallel | None = None
     context: Context | None = None
     optimizer: tuple[str, dict[str, Any]] | None = None  # the state dict's key, and the entries beside it
+    companions: Mapping[str, Path | bytes] = field(default_factory=dict)  # of a folder: files to copy, or contents
 
     @property
     def folder_changes(self) -> FolderChanges:
         mappings = self.context.mappings if self.context else {"mapping.yaml": b""}
-        return FolderChanges(
-            self.place.path, self.inputs, self.config is not None, mappings if self.place.with_context else None
-        )
+        context = mappings if self.place.with_context else None
+        return FolderChanges(self.place.path, self.inputs, self.config is not None, context, self.companions)
 
     def changes(self, force: bool, targets: Sequence[Target] | None = None, ranks: int = 1) -> Changes:
         """What writing will do. Only with the targets are the names of a folder's shards known."""

@@ -21,11 +21,14 @@ def has_transformers_config(model: nn.Module | None) -> bool:
     return hasattr(getattr(model, "config", None), "to_json_string")
 
 
-def transformers_config(model: nn.Module | None, plan: Plan) -> dict[str, Any] | None:
+def transformers_config(
+    model: nn.Module | None, plan: Plan, stored: Mapping[str, Any] | None = None
+) -> dict[str, Any] | None:
+    """`stored` is the config file that the model was built from, if the output is to keep its wording."""
     if not has_transformers_config(model):
         return None
     config: Any = getattr(model, "config", None)
-    settings: dict[str, Any] = json.loads(config.to_json_string())
+    settings: dict[str, Any] = dict(stored or json.loads(config.to_json_string()))
     settings.pop("_name_or_path", None)
     settings["architectures"] = [type(model).__name__]
     # from_pretrained casts the weights to this type, so it must be the one that was written.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.extras import require
 from tf2torch.common.user_code import find_object, users_code
+from tf2torch.frontends.torch.pretrained import keep_untied
 
 if TYPE_CHECKING:
     from torch import nn
@@ -49,9 +50,7 @@ def _transformers_factory(spec: str, settings: Mapping[str, Any]) -> Any:
     with users_code(f"Reading the config of {spec}"):
         config = transformers.AutoConfig.from_pretrained(spec[3:], trust_remote_code=False, **settings)
         written, _ = transformers.PretrainedConfig.get_config_dict(spec[3:])
-    # transformers 5 reads every T5 as tied, and unties it only on finding different values in the weights.
-    if {**written, **settings}.get("tie_word_embeddings") is False:
-        config.tie_word_embeddings = False
+    keep_untied(config, {**written, **settings})
     if not config.architectures:
         print(f"The config of {spec} names no `architectures`, so the model has no head.", file=sys.stderr)
         return partial(transformers.AutoModel.from_config, config, trust_remote_code=False)

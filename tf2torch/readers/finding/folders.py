@@ -9,12 +9,14 @@ from tf2torch.common.text import natural_key, some
 from tf2torch.readers.finding import formats
 from tf2torch.readers.finding.formats import Found
 from tf2torch.readers.finding.runs import newest_of_each_run
+from tf2torch.readers.transformers_folder import TENSORFLOW_NAMES
 
 MAX_DEPTH = 4
 BUNDLE_FILE = re.compile(r"(.*)\.(index|meta|data-\d{5}-of-\d{5})", re.DOTALL)
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 V1_SHARD = re.compile(r"-\d{5}-of-\d{5}$")
 _ONE_OF_SEVERAL = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.safetensors$")
+_SHARD_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.h5$)")
 # Not worth opening, however many of them lie beside a model.
 UNRELATED = re.compile(
     r"checkpoint|(keras_metadata|fingerprint)\.pb|events\.out\..*|.*\.(py|pyc|ipynb|md|txt|csv|tsv|ya?ml|config|log"
@@ -36,7 +38,9 @@ def models_in(folder: Path, depth: int = MAX_DEPTH) -> list[Found]:
     if any(one.format.family == "checkpoint" for one in found):
         # A graph or a SavedModel beside a checkpoint is an export of it, as in the model zoos.
         found = _prefer(found, ("checkpoint", "keras"))
-    is_hub_model = (folder / "config.json").is_file() and any(one.path.name in _HUB_NAMES for one in found)
+    is_hub_model = (folder / "config.json").is_file() and any(
+        one.path.name in (*_HUB_NAMES, *TENSORFLOW_NAMES) for one in found
+    )
     here = {one.format.family for one in found}
     if here.isdisjoint(_TENSORFLOW):
         found = _torch_models(folder, found)
@@ -101,7 +105,9 @@ def shards_of(manifest: Found) -> list[Path]:
 
 def _without_shards(files: list[Found]) -> list[Found]:
     shards = {shard for one in files if one.format in formats.MANIFESTS for shard in shards_of(one)}
-    return [one for one in files if one.path not in shards]
+    # transformers 4 may leave a first shard empty, and then does not list it.
+    series = {_SHARD_NUMBER.sub("", str(shard)) for shard in shards if _SHARD_NUMBER.search(shard.name)}
+    return [one for one in files if one.path not in shards and _SHARD_NUMBER.sub("", str(one.path)) not in series]
 
 
 def _torch_models(folder: Path, found: list[Found]) -> list[Found]:

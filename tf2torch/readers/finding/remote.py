@@ -22,6 +22,7 @@ from tf2torch.readers.finding.runs import base_name, read_state_file, run_of
 from tf2torch.readers.finding.staging import open_staged
 from tf2torch.readers.guards import explain_impostor, inside
 from tf2torch.readers.manifests import shard_names
+from tf2torch.readers.transformers_folder import COMPANION, TENSORFLOW_NAMES
 from tf2torch.readers.urls import without_secrets
 
 MAX_FILES = 10_000
@@ -114,11 +115,15 @@ class _Remote:
             local.unlink()
         names = self._list(self._name)
         has_tensorflow = any(_TENSORFLOW_NAME.fullmatch(name) for name in names)
+        is_transformers = any(posixpath.basename(name) in TENSORFLOW_NAMES for name in names)
         for name in names:
             last = posixpath.basename(name)
             part = folders.BUNDLE_FILE.fullmatch(last)
             unrelated = last != "checkpoint" and (folders.UNRELATED.fullmatch(last) or dumps.DUMP_NAME.fullmatch(last))
-            if not (unrelated or (part and part[2] != "index") or (has_tensorflow and _TORCH_NAME.fullmatch(last))):
+            is_companion = is_transformers and COMPANION.fullmatch(last)
+            if is_companion or not (
+                unrelated or (part and part[2] != "index") or (has_tensorflow and _TORCH_NAME.fullmatch(last))
+            ):
                 self._fetch(name)
         if not names:
             if not any(self._try(posixpath.join(self._name, name)) for name in _USUAL_NAMES):

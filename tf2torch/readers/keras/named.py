@@ -44,6 +44,10 @@ def name_tensors(contents: Contents, group: str) -> tuple[list[Tensor], list[str
     weights: list[tuple[str, Tensor]] = []
     has_keras1_names = False  # other programs leave the version out too
     for layer in dict.fromkeys([*(contents.texts(group, "layer_names") or []), _OWN_WEIGHTS]):
+        if tensor := contents.tensors.get("/".join(filter(None, layer.split("/")))):
+            tensor.path = tensor.name = _bare(layer)  # transformers' shards list variables in place of layers
+            weights.append((tensor.path, tensor))
+            continue
         stored = _listed(contents, f"{group}/{layer}".strip("/"), required=layer != _OWN_WEIGHTS)
         names = [_modernise(name, configs.get(layer)) if keras1 else name for name, _ in stored]
         has_keras1_names |= names != [name for name, _ in stored]
