@@ -1,6 +1,6 @@
 """Port the verifier's random models, and verify each.
 
-python tools/check_random_ports.py [--first-seed N] [--models N]
+python tools/check_random_ports.py [--first-seed N] [--models N] [--format keras|saved_model|tflite]
 """
 
 import argparse
@@ -19,13 +19,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--models", type=int, default=500)
+    parser.add_argument("--format", choices=["keras", "saved_model", "tflite"], default="keras")
     arguments, failed = parser.parse_args(), []
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.models):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                port_random_model(seed, Path(folder))
+                port_random_model(seed, Path(folder), arguments.format)
             except Exception as error:
                 failed.append(seed)
                 print(f"Seed {seed}: {type(error).__name__}: {str(error)[:700]}", flush=True)

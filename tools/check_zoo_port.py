@@ -55,7 +55,10 @@ def check(model, folder, python, **options):
         error = error_of(predictions(model, folder, python), model.example()[1])
     except (AssertionError, KeyError, subprocess.CalledProcessError) as failure:
         return "other tensors", repr(failure)
-    return "right" if error < TOLERANCE else "wrong", f"{error:.0e}, {lines} lines"
+    return (
+        "quantised" if result.is_quantized else "right" if error < TOLERANCE else "wrong",
+        f"{error:.0e}, {lines} lines",
+    )
 
 
 def main():

@@ -1,5 +1,7 @@
 """The command `port`, as a user meets it."""
 
+import contextlib
+import io
 import subprocess
 import sys
 
@@ -22,9 +24,20 @@ sys.meta_path.insert(0, Absent())
 """
 
 
-def port_random_model(seed, folder):
+def port_random_model(seed, folder, container="keras"):
     design = random_design(seed)
-    design.model.save(source := folder / ("model.keras" if design.is_keras3 else "model.h5"))
+    source = folder / ("model.keras" if design.is_keras3 else "model.h5")
+    if container == "keras":
+        design.model.save(source)
+    else:
+        with contextlib.redirect_stdout(io.StringIO()):
+            design.model.export(str(source := folder / "saved"))
+    if container == "tflite":
+        try:
+            converted = tf.lite.TFLiteConverter.from_saved_model(str(source)).convert()
+        except Exception:
+            raise NotImplementedError("TensorFlow cannot convert this model") from None
+        (source := folder / "model.tflite").write_bytes(converted)
     result = tf2torch.port(source, folder / "net")
     assert result and result.report.ok, str(result)
     assert_tidy(folder / "net")
@@ -113,6 +126,7 @@ def test_a_custom_layer_is_left_to_finish_or_traced(cli, rng, tmp_path):
     (tmp_path / "net/model.py").write_text(finished)
     assert_close(*imported(tmp_path / "net").predict(given).values(), model(given))
     assert cli("port", "m.h5", "-o", "traced", "--tf-model", "theirs.py:build").status == 0
+    assert "nn.Dropout(0.25)" in imported(tmp_path / "traced").text
     assert_close(*imported(tmp_path / "traced").predict(given).values(), model(given))
 
 
@@ -133,8 +147,20 @@ def test_a_quantised_model_becomes_a_float_one_with_its_error_stated(cli, rng, t
     model = tf_keras.Sequential([layers.Input((6, 6, 2)), layers.Conv2D(4, 3), layers.Flatten(), layers.Dense(3)])
     converter = tf.lite.TFLiteConverter.from_keras_model(randomise(model, rng))
     samples = rng.normal(size=(50, 1, 6, 6, 2)).astype("float32")
-    converter.optimizations, converter.representative_dataset = ["DEFAULT"], lambda: ([x] for x in samples)
+    converter.optimizations, converter.representative_dataset = (
+        [tf.lite.Optimize.DEFAULT],
+        lambda: ([x] for x in samples),
+    )
     (tmp_path / "m.tflite").write_bytes(converter.convert())
     result = cli("port", "m.tflite", "-o", "net")
     assert result.status == 0 and "differ from the quantised model's by" in " ".join(result.out.split())
     assert_close(*imported(tmp_path / "net").predict(samples[0]).values(), model(samples[0]), 0.05)
+
+
+@pytest.mark.parametrize(
+    "name", ["savedmodel_tf2/dtln", "savedmodel_tf2/detext_bert_hub", "tfjs/layers_model", "tflite/mnist_lstm"]
+)
+def test_models_of_the_corpus(shared, name, tmp_path):
+    result = tf2torch.port(shared / "corpus" / name, tmp_path / "net")
+    assert result and result.report.ok, str(result)
+    assert_tidy(tmp_path / "net")

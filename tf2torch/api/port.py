@@ -82,6 +82,12 @@ def port(
     folder, options = Path(os.path.expanduser(output)), RecordingOptions(**recording)
     with opened(source) as checkpoint:
         inputs = [*checkpoint.files, *files_named(options.inputs, options.tf_model)]
+        if options.tf_model is not None and not str(options.tf_model).lower().endswith(".json"):
+            from tf2torch.importers.tensorflow.live import build
+
+            # Once, since Keras numbers the layers of each new model differently.
+            recording |= {"tf_model": build(options.tf_model, options.tf_model_args), "tf_model_args": None}
+            options = RecordingOptions(**recording)
         with new_port_folder(folder, inputs, force) as (draft, kept):
             result = write_port(checkpoint, draft, name, options)
             result.folder = folder
@@ -160,7 +166,8 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
             )
     except Tf2TorchError as error:
         _mark(draft, "UNVERIFIED: it was not compared with TensorFlow", "pending")
-        result.ok, result.summary = bool(missing), f"UNVERIFIED. Wrote {result.folder}, but cannot check it. {error}"
+        cause = str(error).replace(str(draft), str(result.folder))
+        result.ok, result.summary = bool(missing), f"UNVERIFIED. Wrote {result.folder}, but cannot check it. {cause}"
         return
     result.report.model, result.ok = f"{result.folder / MODEL_FILE}:{name}", result.report.ok
     (draft / REPORT_FILE).write_text(result.report.as_html(), encoding="utf-8")

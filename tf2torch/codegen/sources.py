@@ -8,41 +8,66 @@ from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.codegen.translate import translate
 from tf2torch.codegen.translation import Translation
 from tf2torch.common.recording_options import RecordingOptions
-from tf2torch.graph import Graph, Layer
+from tf2torch.frontends.tensorflow.state import state_updates
+from tf2torch.graph import Function, Graph, Layer, Node
+from tf2torch.graph.op_table import ASSIGNS
 from tf2torch.graph.patterns import lift
 from tf2torch.importers.dispatch import config_graph, layer_graph, op_graph
-from tf2torch.importers.tensorflow.program import Grid
+from tf2torch.importers.tensorflow.graph_def import infer_types
+from tf2torch.importers.tensorflow.program import Grid, Program
 from tf2torch.readers.keras_metadata import dropout_rates
 
 
 def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
     """The ops hold the maths of any layer, and a config more of how the model trains."""
-    if checkpoint.source_kind is SourceKind.SAVED_MODEL and options.tf_model is None and find_spec("tensorflow"):
-        ops, listed = op_graph(checkpoint, options), config_graph(checkpoint, options)
-        # A signature with other names may also compute something else than the Keras model does.
-        if listed and ({*listed.inputs}, {*listed.outputs}) == ({*ops.inputs}, {*ops.outputs}):
-            translation = _with_notes(listed, checkpoint)
-            if not (translation.problems or translation.unfinished):
-                return translation
-        _restore_dropout(ops, dropout_rates(checkpoint.local))
-        return _with_notes(lift(ops), checkpoint)
-    translation = _with_notes(layer_graph(checkpoint, options), checkpoint)
-    if translation.is_from_config and options.allow_code and (translation.problems or translation.unfinished):
-        return _with_notes(lift(op_graph(checkpoint, options)), checkpoint)
-    return translation
+    listed, kind = config_graph(checkpoint, options), checkpoint.source_kind
+    if kind is SourceKind.TFLITE and options.tf_model is None:
+        return _with_notes(layer_graph(checkpoint, options), checkpoint)
+    is_saved_model = kind is SourceKind.SAVED_MODEL and find_spec("tensorflow") is not None
+    ops = op_graph(checkpoint, options) if listed is None or is_saved_model else None
+    # A signature with other names may also compute something else than the Keras model does.
+    if listed and (ops is None or ({*listed.inputs}, {*listed.outputs}) == ({*ops.inputs}, {*ops.outputs})):
+        translation = _with_notes(listed, checkpoint)
+        if not (translation.problems or translation.unfinished) or not (is_saved_model or options.allow_code):
+            return translation
+    ops = ops or op_graph(checkpoint, options)
+    assert isinstance(ops, Program)
+    _restore_dropout(ops, dropout_rates(checkpoint.local) if is_saved_model else {})
+    return _with_notes(_lifted_with_state(ops), checkpoint)
+
+
+def _lifted_with_state(program: Program) -> Graph:
+    """What a call leaves for the next one counts as outputs while the layers are found."""
+    outputs = list(program.outputs)
+    updates = [update for update in state_updates(program, [*program.inputs.values()])[0] if update.kind in ASSIGNS]
+    if not updates:
+        return lift(program)
+    infer_types(program)
+    for at, update in enumerate(updates):
+        update.variable.weight = None
+        program.outputs |= {f"#{at}": f"{update.variable.name}:0", f"#{at} value": update.value}
+    lifted = lift(program)
+    graph = Function(lifted.nodes, lifted.inputs, {name: lifted.outputs[name] for name in outputs}, lifted.functions)
+    graph.notes = lifted.notes
+    for at in range(len(updates)):
+        operands = [lifted.outputs[f"#{at}"], lifted.outputs[f"#{at} value"]]
+        graph.effects.append(graph.add(Node("update", "AssignVariableOp", operands)).name)
+    return graph
 
 
 def _is_from_config(graph: Graph) -> bool:
     return any(isinstance(node, Layer) and "trainable" in node.attrs for node in graph.nodes.values())
 
 
-def _restore_dropout(graph: Graph, rates: dict[str, float]) -> None:
-    """Keras 2 leaves an Identity in the layer's scope, and stores the rate beside the graph."""
-    for node in list(graph.nodes.values()):
-        *_, scope, name = ["", *node.name.split("/")]
-        if node.kind == name == "Identity" and scope in rates:
-            attrs = {"rate": rates[scope]}
-            graph.nodes[node.name] = Layer(node.name, "Dropout", node.inputs, attrs, types=node.types, origin=scope)
+def _restore_dropout(program: Program, rates: dict[str, float]) -> None:
+    """In a SavedModel, Keras 2 leaves an Identity in the layer's scope, and stores the `rates` beside the graph."""
+    for node in list(program.nodes.values()):
+        *_, scope, last = ["", *node.name.split("/")]
+        name, rate = program.dropouts.get(node.name) or (scope, rates.get(scope) if last == "Identity" else None)
+        if node.kind == "Identity" and rate:
+            program.nodes[node.name] = Layer(
+                node.name, "Dropout", node.inputs, {"rate": rate}, [], node.types, origin=name
+            )
 
 
 def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:

@@ -30,6 +30,7 @@ class Activated:
 
     activation: Activation = "tanh"  # older pickles do not hold it
     recurrent_activation: RecurrentActivation
+    cell_clip: float | None = None  # of an LSTM
 
     def _set_activations(self, activation: Activation, recurrent_activation: RecurrentActivation) -> None:
         _check("activation", activation, _ACTIVATIONS)
@@ -88,6 +89,8 @@ def lstm_step(gates: Tensor, cell: Tensor, layer: Activated, axis: int = -1) -> 
     gate, activation = _GATES[layer.recurrent_activation], _ACTIVATIONS[layer.activation]
     admit, forget, new, emit = gates.chunk(4, axis)
     cell = gate(forget) * cell + gate(admit) * activation(new)
+    if layer.cell_clip:
+        cell = cell.clamp(-layer.cell_clip, layer.cell_clip)
     return gate(emit) * activation(cell), cell
 
 

@@ -33,11 +33,13 @@ class _Recurrent(Activated, nn.RNNBase):
         recurrent_activation: RecurrentActivation = "sigmoid",
         recurrent_dropout: float = 0,
         zero_masked: bool = False,
+        cell_clip: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._set_activations(activation, recurrent_activation)
         self.recurrent_dropout, self.zero_masked = recurrent_dropout, zero_masked
+        self.cell_clip = cell_clip
 
     def forward(self, input: Any, hx: Any = None, mask: Tensor | None = None) -> tuple[Any, Any]:
         if mask is None and self._is_fused() and not (self.training and self.recurrent_dropout):
@@ -48,7 +50,7 @@ class _Recurrent(Activated, nn.RNNBase):
         return output, tuple(state) if is_pair else state[0]
 
     def _is_fused(self) -> bool:
-        return self._has_torch_activations()
+        return self._has_torch_activations() and not self.cell_clip
 
     def _step(self, from_input: Tensor, state: _State, suffix: str, kept: Tensor | None) -> _State:
         """`suffix` ends the parameters' names, as in "_l1_reverse". `kept` is the mask of recurrent dropout."""
@@ -146,7 +148,7 @@ class GRU(_Recurrent, nn.GRU):
 
 
 class LSTM(_Recurrent, nn.LSTM):
-    """Takes nn.LSTM's arguments."""
+    """Takes nn.LSTM's arguments, and TFLite's `cell_clip`."""
 
     def _step(self, from_input: Tensor, state: _State, suffix: str, kept: Tensor | None) -> _State:
         seen = state[0] if kept is None else state[0] * kept

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -121,9 +121,10 @@ def _trace(
         routes[:] = [route for route, _ in results]
         return [tf.convert_to_tensor(result) for _, result in results]
 
-    with on_the_cpu(model._flatten_layers() if is_keras(model) else ()):
+    layers = list(model._flatten_layers()) if is_keras(model) else []
+    with on_the_cpu(layers), _marking_dropout(layers) as dropouts:
         program, variables = trace_function(forward, inputs)
-    program.trusted = trusted
+    program.trusted, program.dropouts = trusted, dropouts
     names = [output_name(route) for route in routes]
     own = getattr(model, "output_names", None) or []
     if len(set(own)) == len(names) and not any(isinstance(key, str) for route in routes for key in route):
@@ -131,6 +132,31 @@ def _trace(
     program.outputs = dict(zip(names, program.outputs.values(), strict=True))
     link_variables(program, checkpoint, model, variables)
     return program
+
+
+@contextmanager
+def _marking_dropout(layers: list[Any]) -> Iterator[dict[str, tuple[str, float]]]:
+    """Dropout leaves no op at inference, but a port needs its place. Yields each layer's name and rate by a new op."""
+    marks: dict[str, tuple[str, float]] = {}
+
+    def call(layer: Any, inputs: Any, training: Any = False) -> Any:
+        if training is not False and training is not None:
+            return type(layer).call(layer, inputs, training=training)
+        marked = tensorflow().identity(inputs)
+        if tensorflow().is_symbolic_tensor(marked):
+            marks[marked.op.name] = layer.name, float(layer.rate)
+        return marked
+
+    plain = [one for one in layers if type(one).__name__ == "Dropout" and "keras" in type(one).__module__]
+    own = {layer: vars(layer).get("call") for layer in plain if layer.noise_shape is None and layer.rate}
+    for layer in own:
+        vars(layer)["call"] = partial(call, layer)
+    try:
+        yield marks
+    finally:
+        for layer, earlier in own.items():
+            del vars(layer)["call"]
+            vars(layer).update({"call": earlier} if earlier else {})
 
 
 def trace_function(forward: Callable[..., list[Any]], inputs: list[Input]) -> tuple[Program, dict[str, Any]]:

@@ -70,6 +70,7 @@ class Program(Graph):
     runner: Runner | None = None  # if it has one, its nodes have their types and are not for a session
     layer_settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the path of a weight
     node_notes: dict[str, str] = field(default_factory=dict)  # these matter only if their node is needed
+    dropouts: dict[str, tuple[str, float]] = field(default_factory=dict)  # by the Identity that such a layer left
     trusted: bool = False  # it came from the user's own code, not from a file
     traced: Any = None  # the graph of a live model, which keeps its Python callbacks alive
     with_effects: Graph | None = None  # as it was before its assignments were dropped, if it has any

@@ -18,7 +18,7 @@ from tf2torch.graph import Layer, Operand, TensorType
 from tf2torch.importers.keras.defaults import spatial_rank
 
 _CELL = "units activation recurrent_activation use_bias dropout recurrent_dropout reset_after cudnn_weights"
-_TF1 = "fused_kernel forget_bias"
+_TF1 = "fused_kernel forget_bias cell_clip"
 _LOOP = "return_sequences return_state go_backwards stateful zero_output_for_mask time_major"
 _CALL = "initial_state mask"
 _RECIPES = {"SimpleRNN": ("rnn", "RNN"), "GRU": ("gru", "GRU"), "LSTM": ("lstm", "LSTM")}
@@ -80,6 +80,8 @@ def _module(b: Builder, cells: Sequence[Layer], is_masked: bool, zero_masked: bo
     own = _activations(settings)
     if settings.get("recurrent_dropout"):
         own["recurrent_dropout"] = shortest(settings["recurrent_dropout"])
+    if settings.get("cell_clip"):
+        own["cell_clip"] = settings["cell_clip"]
     if is_masked and zero_masked:
         own["zero_masked"] = True
     if name == "RNN" and own == {"activation": "relu"} and not is_masked:
