@@ -20,17 +20,20 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--models", type=int, default=500)
     parser.add_argument("--format", choices=["keras", "saved_model", "tflite"], default="keras")
-    arguments, failed = parser.parse_args(), []
+    arguments, failed, skipped = parser.parse_args(), [], 0
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.models):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 port_random_model(seed, Path(folder), arguments.format)
+            except NotImplementedError:
+                skipped += 1
             except Exception as error:
                 failed.append(seed)
                 print(f"Seed {seed}: {type(error).__name__}: {str(error)[:700]}", flush=True)
-    print(f"{arguments.models - len(failed)} of {arguments.models} verified. Failed: {failed}")
+    tried = arguments.models - skipped
+    print(f"{tried - len(failed)} of {tried} verified, and {skipped} have no such format. Failed: {failed}")
     return bool(failed)
 
 

@@ -48,6 +48,11 @@ def test_random_models_port_and_verify(seed, tmp_path):
     port_random_model(seed, tmp_path)
 
 
+@pytest.mark.parametrize(("seed", "container"), [(1013, "saved_model"), (1017, "saved_model"), (1010, "tflite")])
+def test_random_models_port_from_their_ops(seed, container, tmp_path):
+    port_random_model(seed, tmp_path, container)
+
+
 @pytest.fixture
 def small(rng, tmp_path):
     import keras

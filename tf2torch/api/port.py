@@ -181,7 +181,7 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
             f"--model {result.report.model} -o {result.folder / WEIGHTS_FILE}"
         )
     elif result.is_quantized:
-        _state_error(result, draft, max(output.error or 0 for output in result.report.outputs))
+        _state_error(result, draft, result.report.probes[0].error or 0)
 
 
 def _state_error(result: Port, draft: Path, error: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,11 @@ def evaluate(node: Node, terms: Sequence[Term]) -> list[Sizes] | None:
     try:
         if kind in _FORMULAS:
             result = np.frompyfunc(lambda *items: _apply(kind, *items), len(operands), 1)(*operands)
+        elif kind == "BroadcastArgs":
+            pairs = zip_longest(operands[0][::-1], operands[1][::-1], fillvalue=1)
+            result = [_broadcast_size(*pair) for pair in pairs][::-1]
+        elif kind == "UnsortedSegmentProd":  # TFLite's einsum merges axes with it
+            result = [math.prod(operands[0][operands[1] == at]) for at in range(int(operands[2].item()))]
         elif kind in _BY_OPERATORS.split():
             result = NUMPY_OPS[kind](node.attrs, *operands)
         else:
@@ -78,6 +84,11 @@ def evaluate(node: Node, terms: Sequence[Term]) -> list[Sizes] | None:
 def _is_small(constant: Constant) -> bool:
     is_indices = not constant.is_weight and "int" in constant.dtype and math.prod(constant.shape) <= _MAX_ITEMS
     return is_indices or is_number(constant)
+
+
+def _broadcast_size(first: Any, second: Any) -> Any:
+    known = [size for size in (first, second) if not isinstance(size, Symbol) and size != 1]
+    return known[0] if known else first if second == 1 else second if first == 1 else _apply("Maximum", first, second)
 
 
 def _apply(kind: str, *items: Any) -> Any:

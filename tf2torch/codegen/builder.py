@@ -203,7 +203,8 @@ class Builder:
         if isinstance(given, Operand):
             return self.cast(self.plain(given), "bool")
         term = self.term(operand)
-        return term.mask if isinstance(term, Value) else None
+        is_from_config = isinstance(self.node, Layer) and self.node.version > (0, 0)  # ops spell out their masks
+        return term.mask if isinstance(term, Value) and is_from_config else None
 
     def passed_mask(self) -> Value | None:
         """The mask of a recurrent or TimeDistributed layer's output."""

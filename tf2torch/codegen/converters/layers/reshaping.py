@@ -54,6 +54,7 @@ def repeat_vector(b: Builder, node: Layer) -> Value:
 def zero_padding(b: Builder, node: Layer) -> Value:
     x, sides = b.value(0, spatial_rank(node.kind) + 2), node.attrs["padding"]
     first = 2 if node.attrs["data_format"] == "channels_first" else 1
+    sides = [sides] if isinstance(sides[0], int) else sides
     by_axis = dict(enumerate(sides, first))
     result = replace(padded(b, x, [by_axis.get(axis, (0, 0)) for axis in x.order]), mask=None)
     is_even = all(before == after for before, after in sides) and list(x.order[2:]) == list(by_axis)
