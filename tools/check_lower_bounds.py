@@ -76,7 +76,7 @@ def main():
         wheel = build_wheel(python, work, lowest(declared["build-system"]["requires"]))
         (work / "files").mkdir()
         for name, package, pins in (
-            ("frameworks", f"{wheel}[all]", lowest(extras["torch"] + extras["tf"])),
+            ("frameworks", f"{wheel}[all]", lowest(extras["torch"] + extras["tf"] + extras["hashing"])),
             ("dependencies", wheel, lowest(project["dependencies"])),
         ):
             inside = environment(python, kept / name, package, *pins)

@@ -34,6 +34,9 @@ def runnable(keras, model, given):
 def test_each_layer_gives_what_keras_does(keras, seed, tmp_path):
     rng = np.random.default_rng(seed)
     model = randomise(stock_model(keras, seed + (keras.__name__ == "keras")), rng)
+    for layer in model.layers:
+        if type(layer).__name__ == "Normalization":
+            layer.finalize_state()  # it computes with copies of its weights
     given = [example(tensor, rng) for tensor in model.inputs]
     model = keras.Model(model.inputs, runnable(keras, model, given))
     model.save(tmp_path / "stock.keras")

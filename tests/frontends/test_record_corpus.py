@@ -42,7 +42,6 @@ def test_centernet_from_its_archive(shared, tmp_path):
         ("torch/crepe_tiny", "torch weights"),
         ("keras_h5/keras1_mnist_weights", "weights only"),
         ("graphdef/rust_unfrozen", "without the values"),
-        ("savedmodel_tf2/tfx_keras", "serialised records"),
     ],
 )
 def test_what_cannot_run_says_what_to_pass(shared, tmp_path, name, message):

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tf2torch import nn
+from tf2torch.nn.encoding import Encoder
 
 HARD = {"recurrent_activation": "keras3_hard_sigmoid"}
 SPATIAL = {"Conv": (2, 4, 3, 2), "ConvTranspose": (2, 4, 3, 2), "MaxPool": (3, 2), "AvgPool": (3, 2)}
@@ -20,14 +21,17 @@ EXAMPLES = {  # arguments, keywords and an input's shape
     "GRUCell": ((3, 4), {"reset_after": False}, (2, 3)),
     "LSTMCell": ((3, 4), HARD, (2, 3)),
     "ConvLSTM2d": ((2, 3, 2), HARD, (2, 2, 2, 4, 5)),
+    "Normalization": ((5,), {}, (2, 5)),
     "PReLU": (((2, 4, 5),), {}, (2, 2, 4, 5)),
     "ResizeBilinearV1": (((7, 3),), {}, (2, 2, 4, 5)),
     "DepthToSpace": ((2,), {}, (2, 8, 4, 5)),
     "SpaceToDepth": ((2,), {}, (2, 3, 4, 6)),
 }
+# They have no gradients, and test_preprocessing.py has the rest.
+PREPROCESSING = [name for name in nn.__all__ if issubclass(getattr(nn, name), Encoder)]
 
 
-@pytest.fixture(params=nn.__all__)
+@pytest.fixture(params=[name for name in nn.__all__ if name not in PREPROCESSING])
 def example(request):
     torch.manual_seed(0)
     arguments, keywords, shape = EXAMPLES[request.param]

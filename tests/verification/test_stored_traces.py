@@ -7,9 +7,10 @@ import pytest
 from torch import nn
 
 import tf2torch
+import tf2torch.nn
 from tests.support import ROOT
 
-FIRST = ROOT / "tests/samples/trace-v1"  # its model.h5 is the source of every sample
+FIRST = ROOT / "tests/samples/trace-v1"  # its model.h5 is the source of versions 1 and 2
 
 
 class Net(nn.Module):
@@ -21,6 +22,21 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.last(self.activation(self.shared(self.shared(x))))
+
+
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.fc = tf2torch.nn.TextVectorization(output_mode="count"), nn.Linear(4, 2)
+
+    def forward(self, text):
+        return self.fc(self.words(text))
+
+
+def test_a_stored_trace_of_text_maps_and_verifies():
+    folder = ROOT / "tests/samples/trace-v3"
+    inference = tf2torch.infer_mapping(folder / "model.keras", Words(), trace=folder / "model.trace")
+    assert inference and "not ASCII" in str(inference.report)
 
 
 @pytest.mark.parametrize("version", [1, 2])

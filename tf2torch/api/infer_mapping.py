@@ -21,6 +21,7 @@ from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
+from tf2torch.inference.preprocessing import pair_learned
 from tf2torch.inference.proposal import NAME, Proposal
 from tf2torch.inference.result import Inference
 from tf2torch.inference.shipped import shipped_advice
@@ -194,11 +195,15 @@ def _propose(
     assert model is not None
     if not hints and (known := propose_by_convention(checkpoint, model, must_be_whole=run is not None)):
         return known
+    learned, hints = pair_learned(checkpoint, model, hints)
     if run is None:
         proposal = propose_by_name(checkpoint, model, hints)
     else:
         proposal = propose_by_dataflow(checkpoint, model.eval(), hints, run)
-    proposal.notes += shipped_advice(proposal, checkpoint, describe(model))
+    proposal.rules[:0] = learned.rules
+    proposal.questions += learned.questions
+    proposal.keep += learned.keep
+    proposal.notes += [*learned.notes, *shipped_advice(proposal, checkpoint, describe(model))]
     return proposal
 
 

@@ -19,6 +19,7 @@ from tf2torch.api.migrate import migrate
 from tf2torch.api.verify import verify
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.codegen.rendering import Rendering, render
+from tf2torch.codegen.rendering.learned_file import learned_file
 from tf2torch.codegen.rendering.model_file import IMPORTED_NAMES, WEIGHTS_FILE
 from tf2torch.codegen.rendering.vendoring import LAYERS_MODULE, vendored_names
 from tf2torch.codegen.sources import translation_of
@@ -32,7 +33,7 @@ from tf2torch.inference.writing import meaning_of, write_mapping
 from tf2torch.plan.interface import CHANNELS_FIRST, SAME, WHOLE, Interface, Link
 from tf2torch.verification.report import Report
 from tf2torch.writers.changes import files_named
-from tf2torch.writers.port_folder import MAPPING_FILE, MODEL_FILE, REPORT_FILE, new_port_folder
+from tf2torch.writers.port_folder import LEARNED_FILE, MAPPING_FILE, MODEL_FILE, REPORT_FILE, new_port_folder
 
 _MAX_LISTED = 30
 
@@ -48,6 +49,7 @@ class Port:
     unfinished: list[str] = field(default_factory=list)  # the classes whose `forward` is left to write
     is_quantized: bool = False  # the source is, and the port is its float model
     summary: str = ""
+    fed_tensors: list[str] = field(default_factory=list)  # where it starts, behind features that it cannot compute
 
     def __bool__(self) -> bool:
         return self.ok
@@ -95,7 +97,8 @@ def port(
                 _mark(draft, "UNFINISHED: some `forward` methods are left to write", "pending")
                 result.ok, result.summary = False, _how_to_finish(result, checkpoint, name)
             else:
-                _verify(result, checkpoint, draft, name, recording)
+                behind = {"input_tensors": result.fed_tensors} if result.fed_tensors else {}
+                _verify(result, checkpoint, draft, name, recording | behind)
     result.notes += [f"The earlier code differs, and is kept as {path}." for path in kept]
     return result
 
@@ -116,7 +119,7 @@ def write_port(checkpoint: Checkpoint, folder: Path, name: str, options: Recordi
         raise Tf2TorchError(f"The model has a custom layer named {name}. Pass another --name.")
     rendering = render(translation, name, Path(checkpoint.location).name)
     result = Port(folder, notes=[*checkpoint.notes, *translation.notes], unfinished=taken)
-    result.is_quantized = translation.is_quantized
+    result.is_quantized, result.fed_tensors = translation.is_quantized, translation.fed_tensors
     rendering.files[MAPPING_FILE] = _mapping(checkpoint, translation, rendering, result.notes)
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in rendering.files.items():
@@ -224,12 +227,20 @@ def _mapping(checkpoint: Checkpoint, translation: Translation, rendering: Render
     unused = [tensor for tensor in checkpoint.tensors.values() if tensor.role == "weight" and tensor not in used]
     if left := [tensor.path for tensor in unused if tensor not in translation.written]:
         notes.append(f"The outputs do not depend on {count(len(left), 'weight')}, left behind: {some(left)}.")
+    learned = [t for t in checkpoint.tensors.values() if t.role == "preprocessing" and t not in used]
+    if learned:
+        rendering.files[LEARNED_FILE] = learned_file(learned)
+        notes.append(
+            f"{LEARNED_FILE} has what preprocessing learned and the weights do not hold. Any of it that the port needs "
+            f"is written into the code: {some((tensor.path for tensor in learned), 24)}."
+        )
     outputs = translation.outputs
+    numeric = {name: value for name, value in outputs.items() if value.dtype != "string"}
     interface = Interface(
         {name: _link(str(at), value, is_input=True) for at, (name, value) in enumerate(translation.inputs.items())},
-        {name: _link(name if len(outputs) > 1 else WHOLE, value) for name, value in outputs.items()},
+        {name: _link(name if len(outputs) > 1 else WHOLE, value) for name, value in numeric.items()},
     )
-    proposal = Proposal(rules, ignore=[tensor.path for tensor in unused])
+    proposal = Proposal(rules, ignore=[tensor.path for tensor in (*unused, *learned)])
     return f"{write_mapping(proposal, checkpoint)}\n{interface.as_yaml()}\n"
 
 

@@ -11,7 +11,7 @@ from tf2torch.common.boxes import Box, Shape, extents, whole
 from tf2torch.common.dtypes import Array, DType
 from tf2torch.common.errors import SourceError
 
-Role = Literal["weight", "optimizer", "ema", "state", "other"]
+Role = Literal["weight", "optimizer", "ema", "state", "preprocessing", "other"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 

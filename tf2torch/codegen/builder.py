@@ -103,7 +103,7 @@ class Builder:
         terms = [self.terms[tensor] for tensor in node.inputs]
         if (worked_out := arithmetic.evaluate(node, terms)) is not None:
             return [self._short(sizes) for sizes in worked_out]
-        converter, outer = converter_of(node), self.node
+        converter, outer = converter_of(node, any(term.dtype == "string" for term in terms)), self.node
         self.node = node
         try:
             for name, value in node.attrs.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping
 
@@ -27,7 +28,7 @@ def _table(converters: Mapping[str, Converter]) -> str:
     for kind, converter in converters.items():
         family = converter.convert.__module__.rpartition(".")[2].replace("_", " ").capitalize()
         limits = ", ".join(f"`{name}={value!r}`" for name, value in converter.only.items())
-        rows.setdefault((family, limits), []).append(kind)
+        rows.setdefault((family, limits), []).append(re.sub(r"strings\.(.*)", r"\1 of strings", kind))
     lines = [
         f"| {family} | {', '.join(sorted(kinds))} | {limits} |" for (family, limits), kinds in sorted(rows.items())
     ]

@@ -90,12 +90,14 @@ def op(kinds: str, attrs: str = "", *, only: Mapping[str, Any] | None = None) ->
     return register
 
 
-def converter_of(node: Node) -> Converter:
+def converter_of(node: Node, takes_strings: bool = False) -> Converter:
+    """A kind that numbers have too is registered for strings as `strings.KIND`."""
     if isinstance(node, Layer) and node.is_custom:
         return LAYERS[CUSTOM]
     if "_from_" in str(node.attrs.get("dtype")):
         raise Unsupported("its weights are quantised. Port the float model")
-    found = (LAYERS if isinstance(node, Layer) else OPS).get(node.kind)
+    table = LAYERS if isinstance(node, Layer) else OPS
+    found = table.get(f"strings.{node.kind}" if takes_strings else node.kind) or table.get(node.kind)
     if found is None:
         raise Unsupported(f"there is no translation of this {'layer' if isinstance(node, Layer) else 'op'}")
     found.check(node)

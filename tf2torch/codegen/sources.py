@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.codegen.translate import translate
 from tf2torch.codegen.translation import Translation
 from tf2torch.common.recording_options import RecordingOptions
+from tf2torch.common.text import some
 from tf2torch.frontends.tensorflow.state import state_updates
 from tf2torch.graph import Function, Graph, Layer, Node
 from tf2torch.graph.op_table import ASSIGNS
 from tf2torch.graph.patterns import lift
 from tf2torch.importers.dispatch import config_graph, layer_graph, op_graph
+from tf2torch.importers.tensorflow.examples import FEATURES_NOTE, behind_features
 from tf2torch.importers.tensorflow.graph_def import infer_types
 from tf2torch.importers.tensorflow.program import Grid, Program
 from tf2torch.readers.keras_metadata import dropout_rates
@@ -33,7 +36,7 @@ def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Transla
     ops = ops or op_graph(checkpoint, options)
     assert isinstance(ops, Program)
     _restore_dropout(ops, dropout_rates(checkpoint.local) if is_saved_model else {})
-    return _with_notes(_lifted_with_state(ops), checkpoint)
+    return _from_ops(ops, checkpoint, options)
 
 
 def _lifted_with_state(program: Program) -> Graph:
@@ -53,6 +56,22 @@ def _lifted_with_state(program: Program) -> Graph:
         operands = [lifted.outputs[f"#{at}"], lifted.outputs[f"#{at} value"]]
         graph.effects.append(graph.add(Node("update", "AssignVariableOp", operands)).name)
     return graph
+
+
+def _from_ops(ops: Program, checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
+    """Where a model parses tf.Example and some of its features cannot be translated, start behind those."""
+    translation = _with_notes(_lifted_with_state(ops.copy() if FEATURES_NOTE in ops.notes else ops), checkpoint)
+    if not translation.problems or FEATURES_NOTE not in ops.notes or options.input_tensors or options.input_shape:
+        return translation
+    if not (fed := behind_features(ops, {problem.name for problem in translation.problems})):
+        return translation
+    rest = _with_notes(lift(op_graph(checkpoint, replace(options, input_tensors=fed))), checkpoint)
+    kinds = some(dict.fromkeys(problem.kind for problem in translation.problems))
+    rest.notes.append(
+        f"Features made by {kinds} cannot be translated. Compute them yourself, and pass {some(fed, 24)}."
+    )
+    rest.fed_tensors = fed
+    return translation if rest.problems else rest
 
 
 def _is_from_config(graph: Graph) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from tf2torch.checkpoint import Checkpoint, Tensor
 from tf2torch.codegen import converters
 from tf2torch.codegen.builder import Builder
+from tf2torch.codegen.converters.text import features
 from tf2torch.codegen.frames import with_whiles
-from tf2torch.codegen.registry import Unsupported
-from tf2torch.codegen.syntax import names_in
-from tf2torch.codegen.translation import Problem, Translation, needed
+from tf2torch.codegen.syntax import call, names_in
+from tf2torch.codegen.translation import Translation, needed
 from tf2torch.codegen.values import Order, Value, channels_first_order
 from tf2torch.common.text import some
 from tf2torch.graph import Graph
@@ -25,7 +25,8 @@ def translate(graph: Graph, checkpoint: Checkpoint) -> Translation:
     general = _held_twice(best := _translate(graph, checkpoint, orders, ()))
     if general:
         best = _translate(graph, checkpoint, orders, general)
-    ranks = {name: len(graph.type_of(tensor).shape or ()) for name, tensor in graph.inputs.items()}
+    numeric = {name: tensor for name, tensor in graph.inputs.items() if graph.type_of(tensor).dtype != "string"}
+    ranks = {name: len(graph.type_of(tensor).shape or ()) for name, tensor in numeric.items()}
     candidates = [{name: channels_first_order(rank)} for name, rank in ranks.items() if rank > 2]
     if len(candidates) > 1:  # inputs that are joined gain only if they all change
         candidates.insert(0, {name: order for one in candidates for name, order in one.items()})
@@ -52,11 +53,11 @@ def _translate(
     results = builder.run(graph, list(translation.inputs.values()))
     for (name, tensor), term in zip(graph.outputs.items(), results, strict=True):
         builder.node = graph.producer(tensor)
-        try:
-            value = builder.value(term)
-        except Unsupported:
-            translation.problems.append(Problem(name, "output", "it gives strings"))
+        if term.dtype == "string":
+            strings = call("tf2torch.nn.as_strings", features(builder, term))
+            translation.outputs[name] = builder.let(strings, term)
             continue
+        value = builder.value(term)
         is_usual = not value.permuted or value.permuted == channels_first_order(value.rank)
         translation.outputs[name] = value if is_usual else builder.plain(value)
     wanted = [name for value in translation.outputs.values() for name in names_in(value.code)]

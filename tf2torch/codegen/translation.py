@@ -80,6 +80,7 @@ class Translation:
     quantized_outputs: dict[str, Grid] = field(default_factory=dict)
     is_quantized: bool = False
     aliases: dict[str, str] = field(default_factory=dict)  # of inputs that TFLite also has a tensor name for
+    fed_tensors: list[str] = field(default_factory=list)  # inputs in the place of what could not be translated
     is_from_config: bool = True
     permutes: set[str] = field(default_factory=set)  # the variables that only hold other axes
 

@@ -14,6 +14,7 @@ from tf2torch.codegen.syntax import plain_number
 from tf2torch.codegen.translation import Rule
 from tf2torch.codegen.values import Constant, Order
 from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import Array
 from tf2torch.plan.build import ShapeError
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes import RECIPES, Misfit, StoredLayer, Supplied
@@ -71,12 +72,21 @@ def tensor_rule(checkpoint: Checkpoint, constant: Constant, order: Order, shape:
     """Write the tensor with its axes in this order, and then with axes of size 1 added or removed."""
     tensor = constant.tensor
     if checkpoint.tensors.get(tensor.path) is not tensor:
+        tensor = learned_twin(checkpoint, constant.array, tensor.path) or tensor
+    if checkpoint.tensors.get(tensor.path) is not tensor:
         if "complex" in constant.dtype:
             raise Unsupported("it takes a table of complex numbers that the file does not store as a tensor")
         values = [plain_number(number) for number in constant.array.transpose(order).flat]
         return {"to": "", "constant": {"value": values, "shape": list(shape), "dtype": constant.dtype}}
     ops = _rearranged(tensor.shape, order, shape)
     return {"from": tensor.path, "to": "", **({"ops": ops} if ops else {})}
+
+
+def learned_twin(checkpoint: Checkpoint, values: Array, name: str) -> Tensor | None:
+    """What preprocessing learned, if it has these values. Of equal ones, that whose layer is in the name."""
+    learned = (t for t in checkpoint.tensors.values() if t.role == "preprocessing" and t.shape == values.shape)
+    equal = [t for t in learned if t.dtype.numpy.kind == values.dtype.kind and (t.read() == values).all()]
+    return max(equal, key=lambda tensor: tensor.path.split("/")[0] in name.split("/"), default=None)
 
 
 def _rearranged(given: Shape, order: Iterable[int], shape: Shape) -> list[dict[str, str]]:

@@ -1,7 +1,7 @@
 """A recorded run: the op graph, every value on its data path, and the probes that followed.
 
 On disk it is an uncompressed zip of `trace.json` and one `.npy` for each value. It holds no pickle.
-Version 1 held only the data path, with no graph behind it.
+Version 1 held only the data path, with no graph behind it. Version 3 is 2 with inputs that are strings, or with tables.
 """
 
 from __future__ import annotations
@@ -26,12 +26,13 @@ from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import SourceError
 from tf2torch.graph import Graph, serialization
 from tf2torch.graph.dataflow import Dataflow, DataOp
+from tf2torch.graph.op_table import TABLE_KEYS
 from tf2torch.readers.guards import explain_impostor
 from tf2torch.readers.manifests import MAX_JSON_SIZE, parse_json
 from tf2torch.readers.storage import RawStorage, UnreadableStorage, computed
 from tf2torch.readers.zips import ZIP_FAULTS, data_offset, open_zip
 
-VERSION = 2
+VERSION = 3
 _INDEX = "trace.json"
 _PIECE = 1 << 22
 _INLINE = 256  # numbers; a larger constant gets a file of its own
@@ -92,6 +93,7 @@ class TraceWriter:
         self._values: dict[str, dict[str, Any]] = {}
         self._probes: list[dict[str, Any]] = []
         self._files = count()
+        self._has_text = False
         self.numbers = 0  # how many it holds
 
     def __enter__(self) -> TraceWriter:
@@ -126,7 +128,12 @@ class TraceWriter:
         self._probes.append({"description": description, "only_warns": only_warns, "calls": stored, "floors": floors})
 
     def _store(self, values: Array) -> dict[str, Any]:
-        """Takes numbers and booleans. `computed_in` keeps the precision of types that .npy lacks."""
+        """Strings become the bytes of a JSON list. `computed_in` keeps the precision of types that .npy lacks."""
+        if values.dtype == object:
+            text = json.dumps([item.decode("latin-1") for item in values.flat])
+            stored = self._store(np.frombuffer(text.encode(), "uint8"))
+            self._has_text = True
+            return stored | {"shape": values.shape, "bytes": len(text), "computed_in": "string"}
         computed_in = values.dtype.name
         values = np.asarray(values, np.float32 if values.dtype.kind == "V" else values.dtype.newbyteorder("<"), "C")
         self.numbers += values.size
@@ -140,12 +147,13 @@ class TraceWriter:
         described: dict[str, Any] = {"graph": serialization.to_json(graph, self._constant), "notes": graph.notes}
         described |= {"weights": {path: asdict(weight) for path, weight in weights.items()}, "values": self._values}
         described |= {"probes": self._probes, "coverage": list(map(asdict, coverage))}
-        self._archive.writestr(_INDEX, json.dumps({"version": VERSION, "source": source, **described}))
+        version = VERSION if self._has_text or any(TABLE_KEYS in node.attrs for node in graph.nodes.values()) else 2
+        self._archive.writestr(_INDEX, json.dumps({"version": version, "source": source, **described}))
 
     def _constant(self, tensor: Tensor) -> list[Any] | str:
         """Its values, or the name under which they are stored."""
         values = tensor.read()
-        if tensor.dtype.kind == "string":
+        if tensor.dtype.kind == "string" and tensor.size <= _INLINE:
             return [text.decode("latin-1") for text in values.flat]
         if tensor.size <= _INLINE and values.dtype.kind in "fiub":
             return list(values.reshape(-1).tolist())
@@ -171,7 +179,7 @@ class Trace:
                 if self._members[_INDEX].file_size > MAX_JSON_SIZE:
                     raise ValueError
                 document = parse_json(archive.read(_INDEX), path)
-            if document["version"] not in (1, VERSION):
+            if document["version"] not in (1, 2, VERSION):
                 raise _NewerVersion(f"{path} is a trace of version {document['version']}. Upgrade tf2torch to read it.")
             self._hold(document["values"])
             self.source = str(document["source"])
@@ -238,11 +246,20 @@ class Trace:
 
     def read(self, name: str) -> Array:
         """A value, checksummed the first time."""
+        if name not in self.dtypes or self.dtypes[name].kind != "string":
+            return self._read_numbers(name, self.shapes.get(name, ()))
+        try:
+            texts = json.loads(self._read_numbers(name, (int(self._values[name]["bytes"]),)).tobytes())
+            return np.array([text.encode("latin-1") for text in texts], object).reshape(self.shapes[name])
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            raise SourceError(self._damaged()) from None
+
+    def _read_numbers(self, name: str, shape: boxes.Shape) -> Array:
         try:
             member, dtype = self._members[self._values[name]["file"]], DTYPES[self._values[name]["dtype"]]
         except (LookupError, TypeError):
             raise SourceError(self._damaged()) from None
-        shape, size = self.shapes[name], member.compress_size
+        size = member.compress_size
         if not dtype.itemsize or min(shape, default=0) < 0 or prod(shape) * dtype.itemsize > size:
             raise SourceError(self._damaged())
         checksum = None if member.filename in self._checked else (crc32, member.CRC)

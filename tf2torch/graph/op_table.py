@@ -124,7 +124,12 @@ ASSIGNS = Ops("Assign AssignVariableOp ASSIGN_VARIABLE")
 INCREMENTS = Ops("Assign(Add|Sub)(VariableOp)?")
 UPDATES = Ops(r"(Resource)?(Sparse)?Apply\w+")  # an optimizer's step
 RANDOM = Ops(r"(Stateless)?(Random|TruncatedNormal|Multinomial)\w* ParameterizedTruncatedNormal")
-LOOKUP_TABLE = Ops(r"\w*(HashTable|LookupTable)\w*")
+TABLE = Ops(r"(Anonymous)?(Mutable)?(Dense)?HashTable(OfTensors)?")
+TABLE_KEYS, TABLE_VALUES = "_keys", "_values"  # the attributes in which importers put a table's entries
+PARSES_EXAMPLES = Ops("ParseExample")
+DECODES = Ops(r"Decode\w+ Parse\w+")
+FILLS_TABLE = Ops("LookupTableImport InitializeTable(FromTextFile)?")
+READS_TABLE = Ops("LookupTable(Find|Size)")
 TENSOR_ARRAY_FLOW = Ops("TensorArray(Scatter|Write|Split|Unpack)?")  # its float stands for the list
 # Any other op with state may reach outside the process.
 KEEPS_STATE_INSIDE = Ops(
@@ -133,6 +138,8 @@ KEEPS_STATE_INSIDE = Ops(
     WHILE,
     BRANCHES,
     CALL,
+    TABLE,
+    READS_TABLE,
     r"VarIsInitializedOp VariableShape ReadVariableOp Assign\w* Resource(Gather|Scatter)\w* Rng\w+ TensorArray\w*",
     r"Stack(Push|Pop|Close)? Assert Print(?!V2) CudnnRNN\w*",
 )

@@ -23,7 +23,7 @@ def find_target_layers(model: nn.Module) -> list[TargetLayer]:
     trained = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     held: dict[str, dict[str, Any]] = {}
     for key, parameter in describe(model).items():
-        if not parameter.tied_to:
+        if not parameter.tied_to and not parameter.takes_any_size:
             owner, _, name = key.rpartition(".")
             held.setdefault(owner, {})[name] = parameter.shape
     found = [layer for owner, shapes in held.items() for layer in _Reader(modules, owner, shapes).target_layers()]

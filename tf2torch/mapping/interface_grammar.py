@@ -29,7 +29,9 @@ _SHARED_HELP = {
     "layout": f"Torch's axes: {', '.join(LAYOUTS)}, or an einops pattern from TensorFlow's axes to torch's.",
 }
 _NUMBERS = ListOf(NUMBER, or_one=True)
-_DTYPE = specs.choice("dtype", ["bool", "uint8", "int32", "int64", "bfloat16", "float16", "float32", "float64"])
+_DTYPE = specs.choice(
+    "dtype", ["bool", "uint8", "int32", "int64", "bfloat16", "float16", "float32", "float64", "string"]
+)
 _ACTIVATION = specs.choice("final activation", ACTIVATIONS)
 _ABSENT = specs.Scalar(f"`{ABSENT}` or `key: value` pairs", {ABSENT: {"absent": True}}.__getitem__, {"const": ABSENT})
 _INPUT = Record(

@@ -26,6 +26,7 @@ class Parameter:
     tied_to: str = ""  # the first key that names the same tensor
     settings: Mapping[str, object] = field(default_factory=dict)  # of its module, where a recipe knows them too
     is_trained: bool = True
+    takes_any_size: bool = False  # as a vocabulary does
     unwrapped: str = ""  # its key without the names that wrappers add, if the model has any
     read: Callable[[], Array] | None = field(default=None, compare=False)  # None if it has no values
 
@@ -96,7 +97,7 @@ def _compare(target: Target, expected: Parameter) -> Problem | None:
     for name, (needed, fix) in settings.items():
         if expected.settings.get(name, needed) != needed:
             return Problem(target.where, (f"{target.source}: {fix}",), "module", target.key)
-    if value.shape != expected.shape:
+    if value.shape != expected.shape and not (expected.takes_any_size and value.ndim == 1):
         fault = f"{becomes} with shape {value.shape}, but the model expects {expected.shape}."
         return Problem(target.where, (fault, _shape_fix(target, expected.shape)), "shape", target.key)
     if value.dtype.kind != expected.dtype.kind:

@@ -81,6 +81,11 @@ def make_plan(
         raise mapping_error(problems, hints)
 
     plan.notes += walker.ambiguities()
+    if learned := [t.path for t in plan.set_aside if t.role == "preprocessing" and t not in ignored]:
+        plan.notes.append(
+            f"Left behind what preprocessing learned, such as a vocabulary: {some(learned, 24)}. The model needs it to "
+            "read raw inputs. Map it to a module of tf2torch.nn, or list it under `ignore`."
+        )
     plan.notes += dict.fromkeys(note for t in plan.targets.values() if t.remarks for note in t.remarks.notes)
     neutral = [key for key, target in plan.targets.items() if target.supplied and target.value.shape]
     if neutral:

@@ -20,6 +20,10 @@ from tf2torch.nn.convolutions import (  # noqa: E402
     SameConvTranspose3d,
     SeparableConv2d,
 )
+from tf2torch.nn.encoding import CategoryEncoding, Discretization  # noqa: E402
+from tf2torch.nn.hashing import HashedCrossing, Hashing  # noqa: E402
+from tf2torch.nn.lookups import IntegerLookup, StringLookup, TextVectorization  # noqa: E402
+from tf2torch.nn.norms import Normalization  # noqa: E402
 from tf2torch.nn.pooling import (  # noqa: E402
     SameAvgPool1d,
     SameAvgPool2d,
@@ -34,10 +38,16 @@ from tf2torch.nn.resizing import DepthToSpace, ResizeBilinearV1, SpaceToDepth  #
 __all__ = [
     "GRU",
     "LSTM",
+    "CategoryEncoding",
     "ConvLSTM2d",
     "DepthToSpace",
+    "Discretization",
     "GRUCell",
+    "HashedCrossing",
+    "Hashing",
+    "IntegerLookup",
     "LSTMCell",
+    "Normalization",
     "PReLU",
     "ResizeBilinearV1",
     "SameAvgPool1d",
@@ -54,4 +64,6 @@ __all__ = [
     "SameMaxPool3d",
     "SeparableConv2d",
     "SpaceToDepth",
+    "StringLookup",
+    "TextVectorization",
 ]

@@ -27,7 +27,9 @@ class Normalization(nn.Module):
         self.register_buffer("variance", torch.ones(shape, dtype=dtype))
 
     def forward(self, input: Tensor) -> Tensor:
-        x, deviation = input.to(self.mean.dtype), self.variance.sqrt().clamp(min=1e-7)
+        # Torch's float32 root may be off in its last bit. Apple's GPUs have no float64.
+        variance = self.variance if self.variance.is_mps else self.variance.double()
+        x, deviation = input.to(self.mean.dtype), variance.sqrt().to(self.mean.dtype).clamp(min=1e-7)
         return self.mean + x * deviation if self.invert else (x - self.mean) / deviation
 
 

@@ -92,6 +92,16 @@ class Held(Expr):
 
 
 @dataclass(frozen=True)
+class Recoded(Held):
+    """A tensor that no output format has a type for, such as one of strings, in a type that they do have."""
+
+    tensor: Tensor
+
+    def sources(self) -> list[Tensor]:
+        return [self.tensor]
+
+
+@dataclass(frozen=True)
 class Unary(Expr):
     value: Expr
 

@@ -18,6 +18,7 @@ from tf2torch.readers.graph_def.constants import (
     variables_among,
 )
 from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
+from tf2torch.readers.graph_def.preprocessing import SIGNS, add_learned, asset_files
 from tf2torch.readers.tensor_proto import StoredValue, describe
 from tf2torch.readers.wire import Span, map_file, varint
 
@@ -33,22 +34,48 @@ _ARRAY_CONSTANT = re.compile(
 def open_saved_model(folder: Path) -> Checkpoint:
     graph_file = next((folder / name for name in _GRAPH_FILES if (folder / name).is_file()), None)
     index = folder / "variables" / "variables.index"
+    constants: list[Tensor] = []
     if index.is_file():
         checkpoint = open_bundle(index)
         checkpoint.location, checkpoint.local = str(folder), folder
         checkpoint.source_kind, checkpoint.kind = SourceKind.SAVED_MODEL, _KIND
         if graph_file:
-            _add_frozen_weights(checkpoint, graph_file)
+            constants = _add_frozen_weights(checkpoint, graph_file)
         if not any(tensor.role == "weight" for tensor in checkpoint.tensors.values()):
             checkpoint.notes.append("This SavedModel holds no weights.")
     elif graph_file:
         checkpoint = _open_without_variables(folder, graph_file, index)
     else:
         raise SourceError(f"{folder} has neither saved_model.pb nor {index}. Copy the whole SavedModel folder.")
+    if graph_file:
+        _add_preprocessing(checkpoint, graph_file)
+        for role in ("weight", "other"):
+            if paths := [tensor.path for tensor in constants if tensor.role == role]:
+                checkpoint.notes.append(
+                    f"{graph_file.name} holds {count(len(paths), 'array')} as constants, outside the variables: "
+                    f"{some(paths)}. They are listed with the role `{role}`."
+                )
     beside = [folder / name for name in (*_GRAPH_FILES, "keras_metadata.pb", "fingerprint.pb", "tfhub_module.pb")]
     below = [file for name in ("variables", "assets", "assets.extra") for file in sorted((folder / name).rglob("*"))]
     checkpoint.files = [file for file in (*beside, *below) if file.is_file()]
     return checkpoint
+
+
+def _add_preprocessing(checkpoint: Checkpoint, graph_file: Path) -> None:
+    """Also name the assets that no table reads, such as the model of a tokenizer."""
+    assets: dict[str, Path] = {}
+    read: set[Path] = set()
+    try:
+        if SIGNS.search(map_file(graph_file).copy()):
+            assets = asset_files(graph_file)
+            for graph in read_graphs(graph_file, _KIND):
+                read |= add_learned(checkpoint, graph, assets)
+    except SourceError as error:
+        if not any("are readable, but" in note for note in checkpoint.notes):
+            checkpoint.notes.append(f"Vocabularies in {graph_file.name}, if there are any, are not listed. ({error})")
+    files = (file for file in sorted(graph_file.with_name("assets").rglob("*")) if file.is_file())
+    if unread := [file.relative_to(graph_file.parent).as_posix() for file in files if file not in read]:
+        checkpoint.notes.append(f"Its assets are not tensors, and are not migrated: {some(unread)}.")
 
 
 def _open_without_variables(folder: Path, graph_file: Path, index: Path) -> Checkpoint:
@@ -81,7 +108,7 @@ def _may_hold_arrays(file: Span) -> bool:
     return False
 
 
-def _add_frozen_weights(checkpoint: Checkpoint, graph_file: Path) -> None:
+def _add_frozen_weights(checkpoint: Checkpoint, graph_file: Path) -> list[Tensor]:
     """List the arrays that the graph holds as constants, since no variable has their values."""
     unsearched = "Weights frozen into it as constants, if there are any, are not listed."
     has_weights = any(tensor.role == "weight" for tensor in checkpoint.tensors.values())
@@ -89,15 +116,15 @@ def _add_frozen_weights(checkpoint: Checkpoint, graph_file: Path) -> None:
         file = map_file(graph_file)
         if has_weights and graph_file.suffix == ".pbtxt" and file.size > _MAX_SEARCHED_TEXT:
             checkpoint.notes.append(f"{graph_file} ({size_text(file.size)} of text) was not read. {unsearched}")
-            return
+            return []
         if has_weights and graph_file.suffix == ".pb" and not _may_hold_arrays(file):
             if not list(file.every(2)):  # which also finds out whether it is cut off
                 raise SourceError("it holds no graph")
-            return
+            return []
         graphs = read_graphs(graph_file, _KIND)
     except SourceError as error:
         checkpoint.notes.append(f"The variables are readable, but {graph_file.name} is not. {unsearched} ({error})")
-        return
+        return []
 
     added = []
     for number, graph in enumerate(graphs):
@@ -119,9 +146,4 @@ def _add_frozen_weights(checkpoint: Checkpoint, graph_file: Path) -> None:
             added.append(tensor)
     if not has_weights:
         link_names(checkpoint)
-    for role in ("weight", "other"):
-        if paths := [tensor.path for tensor in added if tensor.role == role]:
-            checkpoint.notes.append(
-                f"{graph_file.name} holds {count(len(paths), 'array')} as constants, outside the variables: "
-                f"{some(paths)}. They are listed with the role `{role}`."
-            )
+    return added

@@ -5,7 +5,7 @@ No source is memory-mapped: a file that is cut while it is mapped kills the proc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
@@ -16,7 +16,7 @@ from threading import Lock
 from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.common import boxes
 from tf2torch.common.boxes import Box, Shape
-from tf2torch.common.dtypes import Array, DType
+from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import SourceError
 from tf2torch.common.handles import handle
 from tf2torch.readers.snapshot import require_unchanged
@@ -211,3 +211,12 @@ class ConvertedStorage:
 def computed(path: str, shape: Shape, dtype: DType, compute: Callable[[], Array]) -> Tensor:
     """A lazy tensor whose values lie in no file."""
     return Tensor(path, shape, dtype, DecodeOnceStorage(compute))
+
+
+def learned(path: str, values: object, dtype: str, settings: Mapping[str, object] | None = None) -> Tensor:
+    """What preprocessing learned, from lists or an array. An array keeps its type if `dtype` is empty."""
+    import numpy as np
+
+    array = np.asarray(values, DTYPES[dtype].numpy if dtype else None)
+    kind = DTYPES["string" if array.dtype == object else array.dtype.name]
+    return Tensor(path, array.shape, kind, DecodeOnceStorage(lambda: array), "preprocessing", settings=settings)

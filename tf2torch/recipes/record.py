@@ -12,7 +12,7 @@ from tf2torch.plan import build
 from tf2torch.plan.expr import Expr
 from tf2torch.recipes.layer import StoredLayer, Weights
 
-Family = Literal["plain", "batch_norm", "recurrent"]
+Family = Literal["plain", "batch_norm", "recurrent", "preprocessing"]
 Options = dict[str, Any]  # a rule's `with`
 Settings = Mapping[str, Any]  # a layer's config, as Keras 3 spells it
 Shapes = Mapping[str, Shape]  # of the tensors that a recipe writes, by torch's names

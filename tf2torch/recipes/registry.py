@@ -14,7 +14,7 @@ from tf2torch.recipes.layer import Misfit, StoredLayer
 from tf2torch.recipes.record import RECORDS, Axes, Recipe, is_a, torch_classes
 from tf2torch.recipes.spellings import BETA, BIAS, KERNEL, MEAN, VARIANCE
 
-for _family in ("linear", "convolutions", "norms", "activations", "attention", "recurrent"):
+for _family in ("linear", "convolutions", "norms", "activations", "attention", "recurrent", "preprocessing"):
     import_module(f"tf2torch.recipes.{_family}")
 
 RECIPES = RECORDS  # where nothing else decides between two, the earlier one is taken

@@ -15,6 +15,7 @@ from tf2torch.frontends.torch.recorder import Recorder
 from tf2torch.plan.interface import Interface, Link
 from tf2torch.replay.flow import Flow
 from tf2torch.replay.links import converted
+from tf2torch.replay.texts import TEXT, as_texts
 
 INPUT = "the input"  # the label of the model's inputs in a recording
 
@@ -35,10 +36,14 @@ class Feed:
         return [value for place, value in self.values.items() if place.rpartition(".")[2].isdigit()]
 
     def call(self, model: nn.Module, recorder: Recorder | None = None) -> Any:
-        values = {place: value.clone() for place, value in self.values.items()}
+        texts = {str(link.to) for link in self.interface.inputs.values() if link.dtype == TEXT}
+        values = {place: as_texts(value) if place in texts else value.clone() for place, value in self.values.items()}
         if recorder:
             for value in values.values():
-                recorder.add_input(value, INPUT)
+                if isinstance(value, Tensor):
+                    recorder.add_input(value, INPUT)
+                else:
+                    recorder.add_text(INPUT)
         args, kwargs = as_arguments(values)
         with recorder or nullcontext():
             return model(*args, **kwargs)
@@ -58,7 +63,7 @@ class Feed:
 def torch_input(recorded: Tensor, link: Link, model: nn.Module) -> Tensor:
     value = converted(recorded, link).contiguous()
     if link.dtype:
-        return value.to(getattr(torch, link.dtype))
+        return value if link.dtype == TEXT else value.to(getattr(torch, link.dtype))
     return value.to(float_dtype(model, value.dtype)) if value.is_floating_point() else value
 
 

@@ -26,6 +26,7 @@ from tf2torch.replay.measure import tensors_in
 from tf2torch.replay.outputs import has_time_axis, pair_outputs
 from tf2torch.replay.patched_run import Patch, PatchedRun, Patcher, StopRun, run_patched
 from tf2torch.replay.subject import Subject
+from tf2torch.replay.texts import TEXT
 from tf2torch.replay.units import MappedModule, pick
 
 _MAX_FEEDS = 96
@@ -140,6 +141,13 @@ def record_model(subject: Subject, ignored: Collection[Stored]) -> Graph:
 def _no_feed_error(subject: Subject, failure: Exception) -> NoFeedError:
     flow = subject.flow
     inputs = ", ".join(f"{name} of shape {flow.shapes[value]}" for name, value in flow.trace.graph.inputs.items())
+    if any(flow.trace.dtypes[value].kind == "string" for value in flow.trace.graph.inputs.values()):
+        ids = dict.fromkeys(tensor for op in flow.trace.ops if op.weights for tensor in op.inputs[:1])
+        return NoFeedError(
+            f"The torch model does not run on TensorFlow's inputs, {inputs}, with text as NumPy arrays of str: "
+            f"{type(failure).__name__}: {failure}\nGive it tf2torch.nn's preprocessing modules. If it starts behind "
+            f"the lookup, name that tensor under `interface:` in the mapping. It may be {next(iter(ids), 'any')}."
+        )
     return NoFeedError(
         f"The torch model does not run on TensorFlow's inputs, {inputs}, in any usual layout or order: "
         f"{type(failure).__name__}: {failure}\nGive its forward() the same inputs, or say how it takes them under "
@@ -252,7 +260,9 @@ def _forms(subject: Subject, name: str, declared: Link, ignored: Collection[Stor
         value = converted(recorded, replace(link, layout=SAME))
         layouts = [link.layout] if link.layout else _layouts(subject, tensor, value, first)
         dtypes = [link.dtype]
-        if not link.dtype and not value.is_floating_point() and not value.is_complex():
+        if flow.trace.dtypes[link.tensor or tensor].kind == "string":
+            dtypes = [TEXT]
+        elif not link.dtype and not value.is_floating_point() and not value.is_complex():
             dtypes += [str(float_dtype(subject.model, torch.float32)).removeprefix("torch."), "bool"]
         for layout, dtype in product(layouts, dtypes):
             settled = replace(link, layout=layout, dtype=dtype)

@@ -16,6 +16,7 @@ from tf2torch.frontends.trace import Trace
 from tf2torch.graph.dataflow import DataOp
 from tf2torch.graph.op_table import Ops
 from tf2torch.replay.measure import relative_error
+from tf2torch.replay.texts import as_tensor
 
 _CANDIDATES = 24
 _MAX_SPANS = 256
@@ -54,7 +55,7 @@ class Flow:
     def _read(self, name: str) -> Tensor:
         if name in self._stacks:
             return torch.stack([self._read(step) for step in self._stacks[name]], dim=1)
-        value = torch.from_numpy(self.trace.read(name)).to(self.device)
+        value = as_tensor(self.trace.read(name)).to(self.device)
         return value if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool else value.long()
 
     @cached_property

@@ -187,7 +187,12 @@ def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> l
         unit = units.setdefault(modules[owner], MappedModule(owner, modules[owner], {}))
         if unit.name == owner:  # a shared module has its keys under several names
             unit.targets[key.removeprefix(f"{owner}.") if owner else key] = target
-    found = [unit for unit in units.values() if unit.paths]
+    # A vocabulary or the like is no operand of TensorFlow's ops. The next layer's input shows whether it is right.
+    found = [
+        unit
+        for unit in units.values()
+        if any(tensor.role != "preprocessing" for target in unit.targets.values() for tensor in target.value.sources())
+    ]
     holders = {unit.module for unit in found}
     outer = {module for module in holders if any(inner in holders for inner in module.modules() if inner is not module)}
     return [locate(replace(unit, has_units_inside=unit.module in outer), flow) for unit in found]

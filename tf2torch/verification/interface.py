@@ -92,7 +92,7 @@ def _value(name: str, link: Link) -> str:
         code += _ACTIVATION_CODE[link.adds]
     layout = link.layout or SAME
     code = code + _LAYOUT_CODE[layout] if layout in _LAYOUT_CODE else f"rearrange({code}, {_quoted(layout)})"
-    return f"{code}.to(torch.{link.dtype})" if link.dtype else code
+    return f"{code}.to(torch.{link.dtype})" if link.dtype not in (None, "string") else code
 
 
 def _result(link: Link) -> str:

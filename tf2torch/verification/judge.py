@@ -18,6 +18,7 @@ from tf2torch.replay.feed import Feed
 from tf2torch.replay.links import expected_output, finished_output
 from tf2torch.replay.measure import MARGIN, perturb, tensors_in
 from tf2torch.replay.subject import Subject
+from tf2torch.replay.texts import as_tensor
 from tf2torch.verification.tolerance import OutputCheck
 
 _NOISE_SAMPLES = 3
@@ -95,7 +96,7 @@ class Judge:
         read = {}
         for name, link in links.items():
             if not link.absent:
-                value = torch.from_numpy(inner.read(link.tensor) if link.tensor else values[name]).to(self._device)
+                value = as_tensor(inner.read(link.tensor) if link.tensor else values[name]).to(self._device)
                 is_integer = not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
                 read[name] = value.long() if is_integer else value
         return read

@@ -31,7 +31,11 @@ def load_file(model: nn.Module, written: Checkpoint, plan: Plan) -> list[str]:
     faults = {
         "lacks": [key for key, tensor in found.items() if tensor is None],
         "has no place in the model for": [path for path in stored if path not in parameters],
-        "has another shape for": [key for key, t in found.items() if t and t.shape != parameters[key].shape],
+        "has another shape for": [
+            key
+            for key, t in found.items()
+            if t and t.shape != parameters[key].shape and not parameters[key].takes_any_size
+        ],
     }
     if listed := [f"{fault} {some(keys)}" for fault, keys in faults.items() if keys]:
         raise CheckError(

@@ -13,8 +13,9 @@ from tf2torch.writers import atomic
 from tf2torch.writers.changes import Changes, among
 
 MODEL_FILE, MAPPING_FILE, REPORT_FILE = "model.py", "mapping.yaml", "report.html"
+LEARNED_FILE = "preprocessing.json"
 _EDITABLE = (MODEL_FILE, "predict.py", "tf_layers.py", MAPPING_FILE)
-_FILES = (*_EDITABLE, "model.safetensors", REPORT_FILE)
+_FILES = (*_EDITABLE, "model.safetensors", REPORT_FILE, LEARNED_FILE)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tf2torch.codegen.rendering.member_names import Naming
 from tf2torch.codegen.rendering.parameters import ClassPlan, Constructors
 from tf2torch.codegen.rendering.tree import BlockClass, Body, Tree
 from tf2torch.codegen.rendering.vendoring import LAYERS_MODULE
-from tf2torch.codegen.syntax import Code, identifier, names_in, rewrite, source
+from tf2torch.codegen.syntax import Code, code, identifier, names_in, rewrite, source
 from tf2torch.codegen.translation import Member, Translation, hint_of
 from tf2torch.codegen.values import Value, held_as
 
@@ -56,6 +56,7 @@ class ModelFile:
             "import math": "math" in used,
             "from pathlib import Path": has_weights,
             "": True,
+            "import numpy as np": "np" in used,
             "import torch": "torch" in used,
             "import torch.nn.functional as F": "F" in used,
             "from safetensors.torch import load_file": has_weights,
@@ -107,6 +108,9 @@ class ModelFile:
         statements = forward_statements(self._tree, self._naming, body, arguments)
         is_block = body is not self._tree.root
         taken = [f"{name}: {'int' if is_block and name.startswith('size') else 'Tensor'}" for name in arguments]
+        for at, value in enumerate(() if is_block else self._translation.inputs.values()):
+            if value.dtype == "string":
+                taken[at] = f"{arguments[at]}: {self._source(code('tf2torch.nn.Strings'))}"
         return _method("forward", taken, returned, list(map(self._source, statements)))
 
     def _reset_state(self) -> str:

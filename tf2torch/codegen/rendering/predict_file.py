@@ -72,11 +72,15 @@ def _quantized(array: Code, grid: Grid) -> Code:
 
 
 def _to_torch(name: str, value: Value) -> Code:
+    if value.dtype == "string":
+        return code("np.array(inputs[name], object)", name=name)
     tensor = code("torch.from_numpy(np.array(inputs[name], dtype))", name=name, dtype=held_as(value.dtype))
     return method(tensor, "permute", *value.order) if value.permuted else tensor
 
 
 def _to_numpy(tensor: Code, value: Value) -> Code:
+    if value.dtype == "string":
+        return tensor
     if value.permuted:
         tensor = method(tensor, "permute", *map(value.order.index, range(value.rank)))
     array = method(tensor, "numpy")

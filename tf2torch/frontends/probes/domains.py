@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.frontends.probes.choices import Site, before_clips, find_sites
+from tf2torch.frontends.probes.tokens import Tokens, tokens_of
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.op_table import BACK_EDGE, GATHER, MOVES_VALUES, ONE_HOT, RECURRENT, WHILE, Ops
 from tf2torch.importers.tensorflow.program import Grid, Input
@@ -25,7 +27,7 @@ class Domain:
     tensor: str
     dtype: np.dtype[np.generic]
     shape: Shape  # in the first probe
-    kind: Literal["flag", "mask", "ids", "bytes", "integers", "floats"]
+    kind: Literal["flag", "mask", "ids", "bytes", "integers", "floats", "tokens"]
     rows: int = 0  # of the table that its ids index
     padding: float | None = None  # the value that marks a step as padded
     # Of floats, for all values or for each channel.
@@ -33,10 +35,13 @@ class Domain:
     spread: Array = field(default_factory=lambda: np.ones(1))
     is_bounded: bool = False  # only values between 0 and 1 are known to work
     grid: Grid | None = None  # the only floats that a quantised input can hold
+    tokens: Tokens | None = None  # of text, or of integers that a table looks up
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> Array:
         values: Array
-        if self.kind == "flag":
+        if self.tokens:
+            values = np.array(self.tokens.draw(rng, prod(shape)), object).reshape(shape)
+        elif self.kind == "flag":
             values = np.zeros(shape)
         elif self.kind == "mask":
             values = _mask(shape)
@@ -72,6 +77,9 @@ def domains_of(graph: Graph, inputs: list[Input]) -> list[Domain]:
         tensor, dtype = graph.inputs[wanted.name], DTYPES[wanted.dtype]
         domain = Domain(wanted.name, tensor, dtype.numpy, tuple(size or 0 for size in wanted.shape or ()), "floats")
         domain.grid = wanted.grid
+        if dtype.kind in ("string", "int", "float") and (tokens := tokens_of(graph, tensor, dtype.kind == "string")):
+            domains.append(replace(domain, kind="tokens", tokens=tokens))
+            continue
         rows = _rows_reached(graph, tensor, dtype.kind == "int")
         if dtype.kind == "bool" and not domain.shape:
             domain.kind = "flag"

@@ -118,10 +118,24 @@ def integer_ranges(search: Search) -> None:
                 break
 
 
+def tokens(search: Search) -> None:
+    """Known, unknown, empty and foreign tokens, in a batch as large as they need."""
+    wanted: dict[tuple[str, bool], dict[Domain, list[Array]]] = {}
+    for domain in search.varied:
+        if domain.tokens and not search.values_are_given:
+            for description, items, has_unknown in domain.tokens.cases(search.rng):
+                only_warns = has_unknown and not domain.tokens.takes_unknown
+                wanted.setdefault((description, only_warns), {})[domain] = [
+                    np.array(items, object).astype(domain.dtype)
+                ]
+    for (description, only_warns), values in wanted.items():
+        _offer_values(search, description, values, 2 if search.is_large else 8, only_warns)
+
+
 def edges(search: Search) -> None:
     """Values at, beside and beyond each limit that an input reaches as it is, or only scaled and shifted."""
     found: dict[Domain, list[Array]] = {}
-    for domain in search.varied:
+    for domain in (domain for domain in search.varied if not domain.tokens):
         direct = [site for site in sites_reached(search.graph, domain, search.sites) if domain.kind != "mask"]
         exact = [limit for site in direct for limit in _limits(search, site)]
         if has_recurrence(search.graph) or domain.kind == "ids":
@@ -160,7 +174,9 @@ def _around(domain: Domain, exact: list[float], approximate: list[float]) -> Arr
     return np.unique(values)
 
 
-def _offer_values(search: Search, description: str, wanted: dict[Domain, list[Array]], most_probes: int) -> None:
+def _offer_values(
+    search: Search, description: str, wanted: dict[Domain, list[Array]], most_probes: int, only_warns: bool = False
+) -> None:
     """Put every wanted value into its channel: in a larger batch if need be, or else in several probes.
 
     An input has one array of values for all its channels, or one for each.
@@ -184,7 +200,7 @@ def _offer_values(search: Search, description: str, wanted: dict[Domain, list[Ar
                 if values.size:
                     table[:, channel] = search.rng.permutation(values[places % values.size])
             inputs[domain.name] = table.reshape(shapes[domain.name])
-        search.offer(description, inputs)
+        search.offer(description, inputs, only_warns=only_warns)
 
 
 def scales(search: Search) -> None:
@@ -272,4 +288,4 @@ def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int])
 
 
 # A change of size opens another session, so the kinds that keep the size come first.
-KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, edges, scales, sizes)
+KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, tokens, edges, scales, sizes)

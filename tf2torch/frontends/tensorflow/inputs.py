@@ -14,6 +14,7 @@ from tf2torch.importers.tensorflow.program import Input
 from tf2torch.importers.tensorflow.runtime import tensorflow
 
 Given = dict[str, Array] | list[Array]
+_USUAL = {"float64": "float32", "object": "string"}
 
 
 def read_inputs(inputs: Any) -> Given:
@@ -27,7 +28,7 @@ def read_inputs(inputs: Any) -> Given:
 def fit_arrays(given: Given, signature: list[Input] | None) -> tuple[list[Input], list[Array]]:
     if signature is None:
         named = given if isinstance(given, dict) else dict(zip(default_names(len(given)), given, strict=True))
-        signature = [Input(name, array.dtype.name.replace("float64", "float32"), None) for name, array in named.items()]
+        signature = [Input(name, _USUAL.get(array.dtype.name, array.dtype.name), None) for name, array in named.items()]
     arrays = _by_name(given, signature) if isinstance(given, dict) else one_each(given, signature, "array")
     pairs = list(zip(signature, arrays, strict=True))
     return [with_shape(wanted, array.shape) for wanted, array in pairs], [_cast(*pair) for pair in pairs]
@@ -52,11 +53,18 @@ def _load(path: str) -> Any:
 def _array(value: Any) -> Array:
     try:
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if array.dtype.kind in "OSUT" and all(isinstance(item, str | bytes) for item in array.flat):
+            texts = [
+                item.encode("utf-8", "surrogateescape") if isinstance(item, str) else bytes(item) for item in array.flat
+            ]
+            return np.array(texts, object).reshape(array.shape)
         if array.dtype.kind in "biufc" or array.dtype.name == "bfloat16":
             return array
     except (ValueError, TypeError):
         pass
-    raise Tf2TorchError(f"An input must be an array of numbers, which this {type(value).__name__} is not.")
+    raise Tf2TorchError(
+        f"An input must be an array of numbers or of strings, which this {type(value).__name__} is not."
+    )
 
 
 def _by_name(given: dict[str, Array], signature: list[Input]) -> list[Array]:
@@ -69,6 +77,8 @@ def _by_name(given: dict[str, Array], signature: list[Input]) -> list[Array]:
 
 
 def _cast(wanted: Input, array: Array) -> Array:
+    if (wanted.dtype == "string") != (array.dtype == object):
+        raise Tf2TorchError(f"The input {wanted.name} must be {wanted.dtype}, which cannot hold the values given.")
     if wanted.grid:
         return wanted.grid.decode(array) if array.dtype.kind in "iu" else wanted.grid.nearest(array)
     dtype = tensorflow().as_dtype(wanted.dtype)

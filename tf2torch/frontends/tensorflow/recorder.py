@@ -18,6 +18,7 @@ from tf2torch.frontends.probes.domains import Domain, domains_of
 from tf2torch.frontends.probes.kinds import KINDS
 from tf2torch.frontends.probes.scales import Line, fit_to_batch_norm, fit_to_normalisation, measure_lines
 from tf2torch.frontends.probes.search import Inputs, Search
+from tf2torch.frontends.probes.tokens import is_encoded
 from tf2torch.frontends.tensorflow.inputs import fit_arrays, read_inputs
 from tf2torch.frontends.tensorflow.probing import Prober
 from tf2torch.frontends.tensorflow.safety import check_ops
@@ -56,7 +57,7 @@ def record_trace(
     open_model = find_model(checkpoint, options, inputs_are_named=isinstance(given, dict))
     with quiet_logger():
         model, arrays = open_model(), None
-        _require_numbers(model)
+        _refuse_inputs(model, [w.name for w in model.inputs or () if w.dtype in ("variant", "resource")])
         if given is not None:
             fitted, arrays = fit_arrays(given, model.inputs)
             tries = [fitted]
@@ -77,11 +78,11 @@ def record_trace(
     )
 
 
-def _require_numbers(model: Model) -> None:
-    if texts := [wanted.name for wanted in model.inputs or () if wanted.dtype in ("string", "variant", "resource")]:
+def _refuse_inputs(model: Model, names: list[str]) -> None:
+    if names:
         inner = f"--input-tensor with {some(model.inner_inputs)}, " if model.inner_inputs else ""
         raise Tf2TorchError(
-            f"The input {some(texts)} takes text or serialised records, and only numbers can be recorded. Pass {inner}"
+            f"The input {some(names)} takes encoded files or serialised records, which cannot be made up. Pass {inner}"
             "--signature with one that takes arrays, or --tf-model SPEC with the model behind the parsing."
         )
 
@@ -105,6 +106,9 @@ class _Recorder:
 
     def record(self, inputs: list[Input], arrays: list[Array] | None, path: Path) -> None:
         program = self.build(inputs)
+        if arrays is None:
+            texts = (wanted.name for wanted in inputs if wanted.dtype == "string")
+            _refuse_inputs(self.model, [name for name in texts if is_encoded(program, program.inputs[name])])
         domains = domains_of(program, inputs)
         given = None if arrays is None else dict(zip(program.inputs, arrays, strict=True))
         feeds, lines = _feeds(program, given or seeded_inputs(domains, self.options.seed)), {}

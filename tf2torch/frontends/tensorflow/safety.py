@@ -2,7 +2,7 @@
 
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
-from tf2torch.graph.op_table import KEEPS_STATE_INSIDE, LOOKUP_TABLE, REACHES_OUT
+from tf2torch.graph.op_table import KEEPS_STATE_INSIDE, REACHES_OUT, TABLE, TABLE_KEYS
 from tf2torch.importers.tensorflow.graph_def import op_definition
 from tf2torch.importers.tensorflow.program import Program
 
@@ -16,10 +16,10 @@ def check_ops(program: Program, allow_code: bool) -> None:
             f"The model uses the custom op {some(unknown)}, which this TensorFlow lacks. Pass --tf-model SPEC with "
             "code that builds the model, or import the op's library and call tf2torch.record from Python."
         )
-    if any(op in LOOKUP_TABLE for op in ops):
+    if any(node.kind in TABLE and TABLE_KEYS not in node.attrs for node in program.every_node()):
         raise Tf2TorchError(
-            "The model looks its input up in a vocabulary table, which cannot be recorded. Pass --signature with one "
-            "that takes ids, or --tf-model SPEC with the part of the model that follows the lookup."
+            "The model looks its input up in a vocabulary table whose entries cannot be read. Pass --signature with "
+            "one that takes ids, or --tf-model SPEC with the part of the model that follows the lookup."
         )
     if not allow_code and not program.trusted and (risky := sorted(filter(reaches_out, ops))):
         raise Tf2TorchError(

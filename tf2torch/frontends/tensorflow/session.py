@@ -16,7 +16,7 @@ from tf2torch.frontends.trace import TraceWriter
 from tf2torch.graph import Graph, Node, node_name
 from tf2torch.graph.control_flow import take_branches
 from tf2torch.graph.dataflow import Dataflow, DataOp
-from tf2torch.graph.op_table import RANDOM, VARIABLE
+from tf2torch.graph.op_table import RANDOM, TABLE_KEYS, TABLE_VALUES, VARIABLE
 from tf2torch.importers.tensorflow.graph_def import to_tensorflow
 from tf2torch.importers.tensorflow.program import Program, RunFailure, Runner
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
@@ -127,7 +127,7 @@ def evaluate(graph: Graph, feeds: Feeds, tensors: list[str]) -> list[Array]:
 @contextmanager
 def _session(nodes: list[Node], graph: Any) -> Iterator[Any]:
     tf = tensorflow()
-    v1, loads = tf.compat.v1, []
+    v1, loads, tables = tf.compat.v1, [], []
     with graph.as_default():
         for node in nodes:
             if node.kind in VARIABLE:
@@ -138,6 +138,11 @@ def _session(nodes: list[Node], graph: Any) -> Iterator[Any]:
                 else:
                     assign = tf.raw_ops.Assign(ref=handle, value=value, validate_shape=False).op
                 loads.append((assign, value, node.value))
+            elif TABLE_KEYS in node.attrs:
+                keys, values = (v1.placeholder(node.attrs[name].dtype.name) for name in (TABLE_KEYS, TABLE_VALUES))
+                fill = tf.raw_ops.LookupTableImportV2 if node.kind.endswith("V2") else tf.raw_ops.LookupTableImport
+                filling = fill(table_handle=graph.get_tensor_by_name(f"{node.name}:0"), keys=keys, values=values)
+                tables.append((filling, {keys: node.attrs[TABLE_KEYS].read(), values: node.attrs[TABLE_VALUES].read()}))
     config = v1.ConfigProto(device_count={"GPU": 0})  # a GPU would round to TF32
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # it would fold and fuse what we look at
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
@@ -146,6 +151,8 @@ def _session(nodes: list[Node], graph: Any) -> Iterator[Any]:
         with v1.Session(graph=graph, config=config) as session:
             for batch in _batches(loads):
                 session.run([assign for assign, _, _ in batch], {value: held.read() for _, value, held in batch})
+            for filling, entries in tables:
+                session.run(filling, entries)
             yield session
     except tf.errors.OpError as error:
         if "No OpKernel was registered to support Op 'CudnnRNN" in error.message:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from tf2torch.common.text import some
 from tf2torch.distributed.parts import PartReader
 from tf2torch.distributed.team import Team
 from tf2torch.frontends.torch.dtensors import is_sharded, local, local_part, meshes_of, with_local
-from tf2torch.frontends.torch.state import describe, state_of, to_torch
+from tf2torch.frontends.torch.state import describe, resizable_modules, state_of, to_torch
 from tf2torch.plan import Target, build
 
 if TYPE_CHECKING:
@@ -25,6 +26,28 @@ _SET_ASIDE = 64 << 20  # this much of a rank's part waits in memory, which spare
 
 
 def fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None = None) -> None:
+    with _resized(model, targets):
+        _fill(model, targets, team)
+
+
+@contextmanager
+def _resized(model: torch.nn.Module, targets: Sequence[Target]) -> Iterator[None]:
+    """Give each vocabulary and the like a buffer of the right size, and the old one back after an error."""
+    modules, replaced = resizable_modules(model), []
+    for target in targets:
+        owner, _, name = target.key.rpartition(".")
+        if owner in modules:
+            replaced.append((modules[owner], name, held := getattr(modules[owner], name)))
+            setattr(modules[owner], name, held.new_zeros(target.value.shape))
+    try:
+        yield
+    except BaseException:
+        for module, name, held in reversed(replaced):
+            setattr(module, name, held)
+        raise
+
+
+def _fill(model: torch.nn.Module, targets: Sequence[Target], team: Team | None) -> None:
     import torch
 
     team, state, parameters = team or Team(), state_of(model), describe(model)

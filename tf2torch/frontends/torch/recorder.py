@@ -42,6 +42,8 @@ class Recorder(TorchFunctionMode):
         self.graph = Graph()
         self._keep, self._is_paused, self._numbers = keep, False, count()
         self._scopes: dict[int, str] = {id(module): name for name, module in model.named_modules()}
+        self._fed_text = ""  # the label of the inputs, if one of them is text
+        self._buffers = set(map(id, model.buffers()))
         self._names: Any = WeakIdKeyDictionary()
         parameters, unread = describe(model), UnreadableStorage("a recorded run only names its weights.")
         for key, tensor in state_of(model).items():
@@ -57,8 +59,14 @@ class Recorder(TorchFunctionMode):
             self.graph.inputs[node.name] = self._add(node, [tensor])[0]
         return self.graph.inputs[node.name]
 
+    def add_text(self, label: str) -> None:
+        """No op leads from text to a tensor, so from now on a tensor that is made of Python's data counts as fed."""
+        self._fed_text = label
+
     def name_of(self, tensor: Tensor) -> str:
         """The graph's name for the tensor's present value. One that was made unseen is a constant."""
+        if tensor not in self._names and self._fed_text and id(tensor) not in self._buffers:
+            return self.add_input(tensor, self._fed_text)
         if tensor not in self._names:
             return self._add(Node(self._new_name("constant"), "Const"), [tensor])[0]
         name: str = self._names[tensor]
@@ -87,7 +95,7 @@ class Recorder(TorchFunctionMode):
         arguments = tree_map_only(Tensor, operand, (args, kwargs))
         result = function(*args, **kwargs)
         made = [leaf for leaf in tree_leaves(args[0] if name == "__setitem__" else result) if isinstance(leaf, Tensor)]
-        if not made:
+        if not made or (self._fed_text and not inputs and name in ("tensor", "as_tensor") and made[0].ndim):
             return result
         writes = name.startswith(("__setitem", "__i")) or kwargs.get("inplace") or re.search("[^_]_$", name)
         in_place = bool(writes and args and made[0] is args[0])

@@ -39,6 +39,7 @@ def describe(model: torch.nn.Module) -> dict[str, Parameter]:
     state = state_of(model)
     settings = {as_in_state(name): _settings(module) for name, module in model.named_modules(remove_duplicate=False)}
     unwrapped = unwrapped_keys(model, state)
+    resizable = resizable_modules(model)
     trained = set(map(id, model.parameters()))
     for key, tensor in state.items():
         # The storage object, not its address: on the meta device every address is zero.
@@ -53,15 +54,24 @@ def describe(model: torch.nn.Module) -> dict[str, Parameter]:
             tied_to="" if first == key else first,
             settings=settings.get(key.rpartition(".")[0], {}),
             is_trained=id(tensor) in trained,
+            takes_any_size=key.rpartition(".")[0] in resizable,
             unwrapped=unwrapped.get(key, ""),
             read=None if tensor.is_meta else partial(to_numpy, tensor, dtype),
         )
     return parameters
 
 
+def resizable_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Those whose buffers take their sizes from the weights, by their names in the state dict."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {as_in_state(name): module for name, module in modules if getattr(type(module), "takes_any_size", False)}
+
+
 def _settings(module: torch.nn.Module) -> dict[str, object]:
     from torch import nn
 
+    if getattr(type(module), "takes_any_size", False) and hasattr(module, "first_index"):
+        return {"first_index": module.first_index, "holds_text": str(module.vocabulary.dtype) == "torch.uint8"}
     if isinstance(module, nn.GRU | nn.GRUCell):
         # A subclass of the user's own may compute either.
         stock = type(module) in (nn.GRU, nn.GRUCell)

@@ -63,12 +63,31 @@ def link_weights(model: Definition, checkpoint: Checkpoint) -> list[str]:
         if own and not layer.is_proven_stock and not own.issuperset(layer.weights):
             layer.mark_custom()
 
+    _link_learned(layers, checkpoint)
+
     notes, placed = [], {tensor for layer in layers for tensor in layer.weights.values()}
     if strays := [t.path for t in checkpoint.tensors.values() if t.role == "weight" and t not in placed]:
         notes.append(f"No layer of the config could be matched with these weights: {printable(some(strays))}.")
     if unfit := [layer.name for layer in layers if not _fits(layer)]:
         notes.append(f"The stored weights are not those that these layers need: {printable(some(unfit))}.")
     return notes
+
+
+def _link_learned(layers: list[Definition], checkpoint: Checkpoint) -> None:
+    """A Keras file ties what preprocessing learned to the layer's config, and a SavedModel only to its name."""
+    learned = [tensor for tensor in checkpoint.tensors.values() if tensor.role == "preprocessing"]
+    for layer in (layer for layer in layers if learned and not layer.is_custom_class):
+        if checkpoint.source_kind is not SourceKind.SAVED_MODEL:
+            own = [t for t in learned if t.settings is layer.stored] or [
+                t for t in learned if t.settings == layer.stored
+            ]
+        elif sum(other.name == layer.name for other in layers) == 1:
+            own = [tensor for tensor in learned if tensor.path.rpartition("/")[0] == layer.name]
+        else:
+            continue
+        named = {tensor.path.rpartition("/")[2]: tensor for tensor in own}
+        if len(named) == len(own):
+            layer.weights = layer.weights | named
 
 
 def _stored_weights(model: Definition, checkpoint: Checkpoint) -> list[_Stored]:

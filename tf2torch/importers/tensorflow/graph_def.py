@@ -14,7 +14,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.common.dtypes import DType
 from tf2torch.common.errors import SourceError
 from tf2torch.graph import Callee, Dims, Function, Graph, Library, Node, PartialShape, TensorType, index_of, node_name
-from tf2torch.graph.op_table import BACK_EDGE, BODIES, CONSTANT, MERGE, VARIABLE, WHILE
+from tf2torch.graph.op_table import BACK_EDGE, BODIES, CONSTANT, MERGE, TABLE_KEYS, TABLE_VALUES, VARIABLE, WHILE
 from tf2torch.importers.tensorflow.program import Program, RunFailure
 from tf2torch.importers.tensorflow.runtime import short_message, tensorflow
 from tf2torch.readers import protos
@@ -171,7 +171,8 @@ def _write_node(stored: Any, node: Node, inputs: list[str]) -> None:
     attrs = dict(node.attrs)
     if node.kind in CONSTANT:
         attrs.setdefault("value", node.value)
-    elif node.kind in VARIABLE:  # variables of one name would share their value
+    elif node.kind in VARIABLE or TABLE_KEYS in attrs:  # those of one name would share their value
+        attrs = {name: value for name, value in attrs.items() if name not in (TABLE_KEYS, TABLE_VALUES)}
         attrs |= {"shared_name": node.name, "container": ""}
     for name, value in attrs.items():
         _write_attribute(stored.attr[name], value)

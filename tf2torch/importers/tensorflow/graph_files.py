@@ -15,10 +15,12 @@ from tf2torch.common.text import natural_key, some
 from tf2torch.graph import Dims, Graph, Node, node_name, tensor_name
 from tf2torch.graph.control_flow import constant_truth, take_branches
 from tf2torch.graph.op_table import KEEPS_VALUES, PLACEHOLDER, VARIABLE, Ops
+from tf2torch.importers.tensorflow.examples import start_behind_parser
 from tf2torch.importers.tensorflow.graph_def import read_meta_graph
 from tf2torch.importers.tensorflow.input_tensors import before_first_weights, describe_tensors, require_used
 from tf2torch.importers.tensorflow.predictions import find_predictions
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
+from tf2torch.importers.tensorflow.tables import fill_stored_tables
 from tf2torch.importers.tensorflow.training_flags import inference_value
 from tf2torch.readers.protos import dtype_of, partial_shape
 from tf2torch.readers.storage import computed
@@ -52,6 +54,9 @@ def open_meta_graph(checkpoint: Checkpoint, meta_graph: Any, program: Program, o
     ends = {name for name, consumers in program.consumers().items() if not consumers}
     chosen_inputs = describe_tensors(program, options.fed_tensors)
     inputs = _replace_inputs(program, declared, chosen_inputs)
+    _replace_old_bucketizing(program)
+    inputs += start_behind_parser(program)
+    fill_stored_tables(checkpoint, program)
     take_branches(program, partial(constant_truth, program))
     program.link_constants(checkpoint)
     if not program.outputs:
@@ -71,6 +76,19 @@ def open_meta_graph(checkpoint: Checkpoint, meta_graph: Any, program: Program, o
         placeholder = program.producer(program.inputs[fed.name])
         placeholder.attrs = {**placeholder.attrs, "shape": Dims(fed.shape)}
     return Model(inputs, lambda _: program, before_first_weights(program))
+
+
+def _replace_old_bucketizing(program: Program) -> None:
+    """Early tf.Transform used an op of tf.contrib, which is Bucketize with the edges as an operand."""
+    for node in (node for node in program.nodes.values() if node.kind == "BucketizeWithInputBoundaries"):
+        source = program.source_of(node.inputs[1])
+        edges = program.constant(
+            source.inputs[0] if source.kind in ("Reshape", "Squeeze", "ExpandDims") else node.inputs[1]
+        )
+        if edges is not None and node.attrs["T"].kind == "float":
+            node.kind, node.inputs = "Bucketize", node.inputs[:1]
+            node.attrs = {"T": node.attrs["T"], "boundaries": edges.reshape(-1).tolist()}
+            program.node_notes[node.name] = "Bucketize ran in the place of tf.contrib's BucketizeWithInputBoundaries."
 
 
 def _replace_inputs(program: Program, declared: dict[str, Input], chosen: dict[str, Input]) -> list[Input]:

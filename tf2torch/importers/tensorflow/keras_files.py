@@ -77,7 +77,7 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
     try:
         with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint) as path:
             model = keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
-            return _with_masks_as_saved(model, keras, config)
+            return _with_bin_edges(_with_masks_as_saved(model, keras, config))
     except Tf2TorchError:
         return rebuild(checkpoint, config, checkpoint.location)  # Keras no longer reads all that it once wrote
 
@@ -93,6 +93,14 @@ def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
                 model.load_weights(path)
         except Exception:
             fill_by_path(model, checkpoint.raw or checkpoint, config)
+    return _with_bin_edges(model)
+
+
+def _with_bin_edges(model: Any) -> Any:
+    """tf-keras loads an adapted Discretization's summary of the data, but forgets to take the edges from it."""
+    for layer in model._flatten_layers():
+        if type(layer).__name__ == "Discretization" and hasattr(layer, "input_bin_boundaries"):
+            layer.finalize_state()
     return model
 
 

@@ -19,6 +19,7 @@ from tf2torch.importers.tensorflow.linking import is_keras, link_variables
 from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFailure
 from tf2torch.importers.tensorflow.runtime import keras_package, short_message, tensorflow
 from tf2torch.importers.tensorflow.saved_models import output_name
+from tf2torch.importers.tensorflow.tables import fill_live_table
 from tf2torch.readers.wire import in_memory
 
 
@@ -174,16 +175,20 @@ def trace_function(forward: Callable[..., list[Any]], inputs: list[Input]) -> tu
     program.outputs = {str(at): tensor.name for at, tensor in enumerate(graph.outputs)}
     aliases = {tensor.name: program.feed(fed) for tensor, fed in zip(graph.inputs, inputs, strict=False)}
     by_handle, variables = {id(variable.handle): variable for variable in graph.variables}, {}
+    tables = {}
     for outer, inner in graph.captures:
         if (variable := by_handle.get(id(outer))) is not None:
             dtype = DTYPES[variable.dtype.base_dtype.name]
             node = program.add_state(variable.name.partition(":")[0], dtype, tuple(variable.shape))
             aliases[inner.name], variables[node.name] = f"{node.name}:0", variable
         elif outer.dtype == tf.resource:
-            aliases[inner.name] = program.add_table()
+            tables[table := program.add_table()] = outer
+            aliases[inner.name] = f"{table.name}:0"
         else:
             aliases[inner.name] = program.add_array("captured", np.asarray(outer), DTYPES[outer.dtype.name])
     program.redirect(aliases)
     program.flatten()
     program.prune()
+    for table, handle in tables.items():
+        fill_live_table(program, table, handle)
     return program, {name: variable for name, variable in variables.items() if name in program.nodes}

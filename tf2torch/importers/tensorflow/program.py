@@ -95,10 +95,10 @@ class Program(Graph):
         """A variable that holds zeros until it is linked."""
         return self.add_variable(computed(name, shape, dtype, lambda: np.zeros(shape, dtype.numpy)))
 
-    def add_table(self) -> str:
-        """Stands for a resource that serves lookups. It is refused if the outputs depend on it."""
+    def add_table(self) -> Node:
+        """Stands for a resource that serves lookups. It has no entries yet."""
         attrs = {"key_dtype": DTYPES["string"], "value_dtype": DTYPES["int64"]}
-        return self.add(Node("table", "HashTableV2", attrs=attrs)).name + ":0"
+        return self.add(Node("table", "HashTableV2", attrs=attrs))
 
     def choose_outputs(self, names: list[str]) -> None:
         self.outputs = self.find_tensors(names)

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint import Node as Place
 from tf2torch.checkpoint.aliases import escaped
 from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import natural_key
 from tf2torch.graph import Graph, Node, node_name
-from tf2torch.graph.op_table import VARIABLE
+from tf2torch.graph.op_table import CALL, VARIABLE
+from tf2torch.importers.tensorflow.examples import start_behind_parser
 from tf2torch.importers.tensorflow.graph_def import read_meta_graph
 from tf2torch.importers.tensorflow.graph_files import open_meta_graph
 from tf2torch.importers.tensorflow.input_tensors import before_first_weights, describe_tensors, require_used
 from tf2torch.importers.tensorflow.linking import STATE_NOTE, layer_settings, original_of
 from tf2torch.importers.tensorflow.program import Input, Model, Program, choose_signature, link
+from tf2torch.importers.tensorflow.tables import fill_table, stored_tables
+from tf2torch.readers.graph_def.preprocessing import Entries, stored_entries
 from tf2torch.readers.keras.config import as_dict
 from tf2torch.readers.keras_metadata import layer_records, parse_record
 from tf2torch.readers.protos import dtype_of, partial_shape
@@ -61,10 +66,11 @@ class _Export:
         inputs = [by_name[name] for name in self._input_order(list(by_name))]
         if chosen := describe_tensors(program, options.fed_tensors):
             program.redirect({tensor: program.feed(described) for tensor, described in chosen.items()})
+        if (features := start_behind_parser(program)) or chosen:
             needed = {node.name for node in program.upstream(program.outputs.values())}
             program.inputs = {name: tensor for name, tensor in program.inputs.items() if node_name(tensor) in needed}
             require_used(program, chosen)
-            every = {described.name: described for described in (*inputs, *chosen.values())}
+            every = {described.name: described for described in (*inputs, *chosen.values(), *features)}
             inputs = [described for name, described in every.items() if name in program.inputs]
         program.prune()
         self._link(program, {n: node_name(t) for n, t in captures.items() if node_name(t) in program.nodes})
@@ -133,7 +139,22 @@ class _Export:
             return program.add_state(name, dtype, shape).name + ":0"
         if kind == "constant":
             return program.add(replace(self._stored.nodes[captured.constant.operation], controls=[])).name + ":0"
-        return program.add_table()
+        table = program.add_table()
+        fill_table(table, self._table_entries.get(number))
+        return f"{table.name}:0"
+
+    @cached_property
+    def _table_entries(self) -> dict[int, Entries | None]:
+        """By object. The graph's own calls show which of its nodes stands for each object that they capture."""
+        by_node, found = stored_tables(self._checkpoint, self._stored), dict[int, Entries | None]()
+        for call in self._stored.nodes.values():
+            if call.kind in CALL and (name := call.attrs["f"].name) in self._functions:
+                captures = zip(reversed(self._functions[name].bound_inputs), reversed(call.inputs), strict=False)
+                found |= {n: by_node[node_name(tensor)] for n, tensor in captures if node_name(tensor) in by_node}
+        for number, place in self._places.items():
+            if keys := place.find([".ATTRIBUTES", "table-keys"]):
+                found[number] = stored_entries(self._checkpoint, keys.tensor)
+        return found
 
     def _link(self, program: Program, nodes: dict[int, str]) -> None:
         states: set[int] = set()
@@ -162,14 +183,19 @@ class _Export:
                 found += [inner for inner in self._children(child).values() if inner not in found]
         return found
 
-    def _tensors_by_object(self) -> dict[int, Tensor]:
+    @cached_property
+    def _places(self) -> dict[int, Place]:
+        """Where the checkpoint has each object."""
         nodes, pending = {0: next(self._checkpoint.namespaces())}, [0]
         for number in pending:
             for name, child in self._children(number).items():
                 if child not in nodes and (node := nodes[number].children.get(escaped(name))):
                     nodes[child] = node
                     pending.append(child)
-        return {number: original_of(self._checkpoint, node.tensor) for number, node in nodes.items() if node.tensor}
+        return nodes
+
+    def _tensors_by_object(self) -> dict[int, Tensor]:
+        return {n: original_of(self._checkpoint, place.tensor) for n, place in self._places.items() if place.tensor}
 
     def _keras_configs(self) -> dict[int | None, dict[str, Any]]:
         records: dict[int | None, Any] = {n: parse_record(o.user_object.metadata) for n, o in enumerate(self._objects)}

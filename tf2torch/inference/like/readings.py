@@ -53,7 +53,9 @@ class Readings:
 
     def of_layers(self, places: Sequence[SourceScope], key: str) -> list[Reading]:
         node, names = places[0].node, f"{places[0].scope} {key}"
-        recipes = [recipe for recipe in RECIPES.values() if recipe.family != "recurrent" and not _is_nested(recipe)]
+        recipes = [
+            recipe for recipe in RECIPES.values() if recipe.family in ("plain", "batch_norm") and not _is_nested(recipe)
+        ]
         indicated = {recipe.name for recipe in recipes if is_indicated(recipe, node, names)}
         ordered = sorted(_choices(recipes), key=lambda choice: (choice[0] not in indicated, bool(choice[1])))
         return self._read(places, [*_recurrent(key), *ordered])

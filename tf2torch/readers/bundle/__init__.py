@@ -37,7 +37,7 @@ def open_bundle(index: Path) -> Checkpoint:
         notes += assign_roles_by_name(tensors)
 
     prefix = str(index).removesuffix(".index")
-    return Checkpoint(
+    checkpoint = Checkpoint(
         Path(prefix),
         SourceKind.TF2_CHECKPOINT if record else SourceKind.TF1_CHECKPOINT,
         tensors,
@@ -47,3 +47,8 @@ def open_bundle(index: Path) -> Checkpoint:
         damage=damage,
         optimizers=read_optimizers(graph, tensors) if graph else None,
     )
+    if any(tensor.path.endswith("-keys") for tensor in tensors):
+        from tf2torch.readers.graph_def.preprocessing import add_stored_tables
+
+        add_stored_tables(checkpoint)
+    return checkpoint

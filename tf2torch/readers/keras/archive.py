@@ -4,8 +4,10 @@ import shutil
 import tempfile
 import threading
 import zipfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ class _Parts(NamedTuple):
     weights: list[Contents]
     records: dict[str, dict[str, Any]]
     files: list[Path]
-    assets: list[str]
+    assets: dict[str, Callable[[], bytes]]  # by their paths below assets/
     notes: list[str]
 
 
@@ -42,9 +44,9 @@ def open_keras_archive(path: Path) -> Checkpoint:
         with reading(path):
             parts = _folder_parts(path, stack) if path.is_dir() else _zip_parts(path, stack)
         version = str(parts.records.get(_METADATA, {}).get("keras_version", ""))
-        tensors, notes, optimizers = name_tensors(path, parts.weights, parts.records.get(_CONFIG), version)
-        if parts.assets:
-            notes.append(f"Its assets are not tensors, and are not migrated: {some(parts.assets)}.")
+        tensors, notes, optimizers = name_tensors(
+            path, parts.weights, parts.records.get(_CONFIG), version, parts.assets
+        )
         checkpoint = Checkpoint(
             path, SourceKind.KERAS_ARCHIVE, tensors, files=parts.files, notes=parts.notes + notes, optimizers=optimizers
         )
@@ -63,8 +65,18 @@ def _folder_parts(folder: Path, stack: ExitStack) -> _Parts:
     else:
         raise _no_weights(folder, sorted(entry.name for entry in folder.iterdir()))
     records = {name: read_json(folder / name) for name in (_CONFIG, _METADATA) if (folder / name).is_file()}
-    assets = sorted(file.relative_to(folder).as_posix() for file in folder.glob("assets/**/*") if file.is_file())
-    return _Parts(list(shards.values()), records, [*shards, *(folder / name for name in records)], assets, notes)
+    files = sorted(file for file in folder.glob("assets/**/*") if file.is_file())
+    assets = {file.relative_to(folder / "assets").as_posix(): partial(_read_asset, file) for file in files}
+    files += [folder / name for name in records]
+    return _Parts(list(shards.values()), records, [*shards, *files], dict(assets), notes)
+
+
+def _read_asset(path: Path, member: zipfile.ZipInfo | None = None) -> bytes:
+    with reading(path):
+        if member is None:
+            return path.read_bytes()
+        with zipfile.ZipFile(path) as archive, open_member(path, archive, member) as asset:
+            return asset.read(member.file_size)
 
 
 def _zip_parts(path: Path, stack: ExitStack) -> _Parts:
@@ -85,7 +97,12 @@ def _zip_parts(path: Path, stack: ExitStack) -> _Parts:
                 check_json_size(f"{name} in {path}", member.file_size)
                 with open_member(path, archive, member) as record:
                     records[name] = parse_json(record.read(member.file_size), f"{name} in {path}")
-        assets = [name for name in members if name.startswith(f"{folder}assets/")]
+        below = f"{folder}assets/"
+        assets: dict[str, Callable[[], bytes]] = {
+            name.removeprefix(below): partial(_read_asset, path, member)
+            for name, member in members.items()
+            if name.startswith(below)
+        }
         return _Parts([scan_member(path, archive, found[0], stack)], records, [path], assets, [])
 
 

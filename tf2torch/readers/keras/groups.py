@@ -23,6 +23,7 @@ _COUNTS_REVISITS = re.compile(r"3\.|2\.1[23]\.")
 @dataclass(eq=False)
 class Group:
     key: str = ""
+    place: str = ""  # its whole key
     name: str = ""  # the layer's own, where it is stored
     is_layer: bool = False  # otherwise a list or a dict of layers
     variables: dict[str, Tensor] = field(default_factory=dict)
@@ -49,7 +50,7 @@ def merge_groups(parts: Sequence[Contents]) -> Group:
     def group_at(segments: list[str]) -> Group:
         group = root
         for segment in segments:
-            group = group.children.setdefault(segment, Group(segment))
+            group = group.children.setdefault(segment, Group(segment, f"{group.place}/{segment}".lstrip("/")))
         return group
 
     for part in parts:

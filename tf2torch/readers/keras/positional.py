@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from tf2torch.checkpoint.keras_names import COUNTER
 from tf2torch.checkpoint.optimizer import StoredOptimizer, class_by_name
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import natural_key, some
+from tf2torch.readers.copies import mark_copy, same_bytes
 from tf2torch.readers.keras.config import LayerConfig, as_dict, parse_config
 from tf2torch.readers.keras.groups import (
     DEPENDENCIES,
@@ -27,6 +28,7 @@ from tf2torch.readers.keras.groups import (
     pair_with_configs,
 )
 from tf2torch.readers.keras.hdf5 import Contents
+from tf2torch.readers.keras.preprocessing import StoredPlace, list_learned
 from tf2torch.readers.keras.slot_order import Place, TrainedLayer, possible_orders
 from tf2torch.readers.keras.slots import link_numbered_slots, numbered_optimizer
 from tf2torch.readers.keras.weight_names import (
@@ -67,16 +69,26 @@ def is_positional(contents: Contents) -> bool:
 
 
 def name_tensors(
-    label: object, parts: Sequence[Contents], model: dict[str, Any] | None = None, version: str = ""
+    label: object,
+    parts: Sequence[Contents],
+    model: dict[str, Any] | None = None,
+    version: str = "",
+    assets: Mapping[str, Callable[[], bytes]] | None = None,
 ) -> tuple[list[Tensor], list[str], list[StoredOptimizer]]:
-    """The tensors of one file or of all shards, what the user should know about their names, and the optimizers."""
+    """The tensors of one file or of all shards, what the user should know about their names, and the optimizers.
+
+    With the `assets` of an archive, what its preprocessing learned is listed too.
+    """
     root = merge_groups(parts)
     tensors = [tensor for part in parts for tensor in part.tensors.values()]
-    if not tensors:
-        raise SourceError(f"{label} holds no weights. Build or train the model before saving it.")
     namer, config = _Namer(version or ("3." if root.name else "")), parse_config(model)
     namer.visit(_Layer(root, (), (), config.kind if config else "", config))
     notes = namer.notes() + _keep_paths_apart(tensors)
+    if assets is not None:
+        learned, remarks = list_learned(model, tensors, namer.places, assets)
+        tensors, notes = tensors + learned, notes + remarks
+    if not tensors:
+        raise SourceError(f"{label} holds no weights. Build or train the model before saving it.")
     optimizers = []
     for name, group in namer.optimizers.items():
         compiled = as_dict(as_dict(model).get("compile_config")).get("optimizer") if name == "optimizer" else None
@@ -124,6 +136,7 @@ class _Namer:
         self.trained: list[Tensor] = []
         self.trained_layers: list[TrainedLayer] = []
         self.optimizers: dict[str, Group] = {}
+        self.places: list[StoredPlace] = []
         self.order_is_known = True  # whether `trained` is the model's own list of trainable variables
         self._unnamed_layers: list[str] = []
         self._unnamed_weights: list[str] = []
@@ -160,6 +173,10 @@ class _Namer:
         if layer.config and isinstance(trainable := layer.config.options.get("trainable"), bool):
             # Keras 3 asks each variable, so a layer can be unfrozen inside a frozen model. tf-keras asks each holder.
             layer = layer._replace(trainable=trainable and (self.keras3 or layer.trainable))
+        options = layer.config.options if layer.config else None
+        self.places.append(StoredPlace(layer.group.place, "/".join(layer.route), layer.group.name, options))
+        if "idf_weights" in layer.group.variables:
+            self._name_idf_weights(layer)
         if layer.group.variables:
             self._name_variables(layer)
         for key in sorted(layer.group.children, key=_build_order):
@@ -173,6 +190,15 @@ class _Namer:
                 self._visit_attribute(layer, child)
             else:
                 self._visit_list(layer, child)
+
+    def _name_idf_weights(self, layer: _Layer) -> None:
+        """TextVectorization stores them again in the lookup layer that it holds."""
+        tensor, inner = layer.group.variables.pop("idf_weights"), layer.group.children.get("_lookup_layer")
+        tensor.path, tensor.role = "/".join((*layer.route, "idf_weights")), "preprocessing"
+        tensor.aliases = ("/".join((*layer.route, "vars/idf_weights")),)
+        if inner and (copy := inner.variables.get("idf_weights")) and same_bytes(copy, tensor):
+            mark_copy(inner.variables.pop("idf_weights"), tensor)
+            copy.path = "/".join((*layer.route, "_lookup_layer/vars/idf_weights"))
 
     def _visit_attribute(self, owner: _Layer, group: Group) -> None:
         key, config = group.key, owner.config

@@ -12,6 +12,7 @@ from tf2torch.common.text import count, natural_key, printable, some
 from tf2torch.readers.keras import architecture, named, positional
 from tf2torch.readers.keras.config import parse_config
 from tf2torch.readers.keras.hdf5 import Contents, scan_file
+from tf2torch.readers.keras.preprocessing import list_learned
 from tf2torch.readers.manifests import parse_json
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".hd5", ".he5", ".keras", ".weights", ".model", "")
@@ -45,6 +46,8 @@ def open_hdf5(path: Path, described_by: Path | None = None) -> Checkpoint:
         if config:
             for tensor, layer in architecture.layers_of(config, stored):
                 tensor.settings = layer.options
+            learned, missing = list_learned(config, tensors)
+            tensors, notes = tensors + learned, notes + missing
         checkpoint = Checkpoint(
             path, kind, tensors, files=files, notes=remarks + notes, optimizers=optimizers, architecture=config
         )

@@ -63,6 +63,10 @@ def _length(item: slice, size: int | None) -> int | None:
 
 @op("StridedSlice", "Index begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask")
 def strided_slice(b: Builder, node: Node) -> Value:
+    return indexed(b, b.value(), slice_key(b, node))
+
+
+def slice_key(b: Builder, node: Node) -> list[Any]:
     key: list[Any] = []
     for axis, (start, stop, step) in enumerate(zip(b.sizes(1), b.sizes(2), b.integers(3), strict=True)):
         flags = {
@@ -72,7 +76,7 @@ def strided_slice(b: Builder, node: Node) -> Value:
         key.append(
             ... if "ellipsis" in flags else None if "new_axis" in flags else start if "shrink_axis" in flags else whole
         )
-    return indexed(b, b.value(), key)
+    return key
 
 
 @op("Slice", "Index")
