@@ -84,6 +84,7 @@ def test_demo(cli):
     assert status == 0
     assert "PASSED. 332 layers: 332 ok" in out
     assert "low1.1.bn2: epsilon is 0.001, TensorFlow's is 1e-05" in out
+    assert "class ConvBlock(nn.Module)" in out and "gives the verified model" in out
 
 
 def test_mappings_says_which_fit(cli, tmp_path, original):

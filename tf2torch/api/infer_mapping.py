@@ -56,10 +56,31 @@ def infer_mapping(
 ) -> Inference:
     """Write the mapping from a source to a torch model, or to an existing port of the same weights, and verify it.
 
-        result = tf2torch.infer_mapping("model.keras", Net(), "net.yaml")
-        assert result, str(result)
+    Args:
+        source: A path or a URL, or a `Checkpoint` that is open.
+        model: A torch model or a SPEC. It is left as it was.
+        output: The file to write. Without it, the mapping is only in the result's `text`.
+        model_args: The arguments of a SPEC's class or function.
+        like: A torch checkpoint of the same weights, to pair by its values.
+        hints: Pairs of a layer and a module, as "FROM=TO".
+        trace: A file from `record`, to compare with in place of a run.
+        weights_only: Run no model.
+        verify: Compare the two models once they are paired.
+        strict: Fail a pass that leaves something unchecked.
+        ema: Take each weight's moving average.
+        force: Replace the output.
+        recording: How to run the TensorFlow model: the keywords of `record`, such as `input_shape`.
 
-    Each hint is "FROM=TO". The model is left as it was. Other keywords are those of `record`.
+    Returns:
+        A result that is true if the mapping is complete and no verification failed.
+
+    Raises:
+        Tf2TorchError: The source or the model cannot be opened, or the output is in the way.
+
+    Example:
+        >>> result = tf2torch.infer_mapping("model.keras", Net())
+        >>> print(result.text.splitlines()[-1].strip())
+        - {from: scores, to: scores, layer: dense}
     """
     ours = torch_model(None, model_args) if model is None else working_model(model, model_args)
     options = RecordingOptions(**recording)

@@ -27,8 +27,21 @@ if TYPE_CHECKING:
 def load_into(model: nn.Module, source: PathLike | Checkpoint, mapping: PathLike, *, ema: bool = False) -> Summary:
     """Fill a torch model with the source's weights, keeping its dtypes and devices.
 
-    Keys, shapes, ties and checksums are all checked first: after an error the model is unchanged.
-    If it holds DTensors, every rank of their mesh must call this, and each reads its own part.
+    Args:
+        model: If it holds DTensors, every rank of their mesh must call this, and each reads its own part.
+        source: A path or a URL, or a `Checkpoint` that is open.
+        mapping: A mapping file, or the name of a shipped one.
+        ema: Take each weight's moving average.
+
+    Returns:
+        A summary of what was mapped, ignored and set aside.
+
+    Raises:
+        Tf2TorchError: A key, shape, tie or checksum is wrong. All are checked first, so the model is unchanged.
+
+    Example:
+        >>> tf2torch.load_into(Net(), "model.keras", "net.yaml").keys
+        ('hidden.weight', 'hidden.bias', 'scores.weight', 'scores.bias')
     """
     state, warnings = state_of(model), []
     team = team_holding(state.values())

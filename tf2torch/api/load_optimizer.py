@@ -33,13 +33,26 @@ def load_optimizer(
 ) -> Summary:
     """Give a torch optimizer the source's moments, count of steps and settings. `load_into` loads the weights.
 
-        optimizer = torch.optim.Adam(model.parameters(), eps=1e-7)
-        print(tf2torch.load_optimizer(optimizer, model, "ckpt/", "net.yaml"))
+    Args:
+        optimizer: Settings that the source does not store stay as given, and must be TensorFlow's.
+        model: The owner of the optimizer's parameters. If it holds DTensors, every rank of their mesh must call this.
+        source: A path or a URL, or a `Checkpoint` that is open.
+        mapping: The one that fills the model.
+        exact: Where TensorFlow's update differs from torch's, add step hooks that follow it.
+        which: The name of one of several stored optimizers.
 
-    Settings that the source does not store stay as given, and must be TensorFlow's. Where TensorFlow's update differs
-    from torch's, step hooks follow it, unless `exact` is false. `which` names one of several stored optimizers.
-    Every change is logged, and listed in the summary's notes. After an error the optimizer is unchanged.
-    If the model holds DTensors, every rank of their mesh must call this.
+    Returns:
+        A summary, whose notes list every change.
+
+    Raises:
+        Tf2TorchError: The source holds no state that fits this optimizer, which is then unchanged.
+
+    Example:
+        >>> net = Net()
+        >>> optimizer = torch.optim.Adam(net.parameters())
+        >>> summary = tf2torch.load_optimizer(optimizer, net, "model.keras", "net.yaml")
+        >>> int(optimizer.state[net.hidden.weight]["step"])
+        2
     """
     optimizer = unwrapped(optimizer)
     abandon_step(optimizer)

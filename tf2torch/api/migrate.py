@@ -69,16 +69,50 @@ def migrate(
 ) -> Summary:
     """Write the source's weights to a file or a folder.
 
-        tf2torch.migrate("ckpt/", "centernet.yaml", "centernet.pt", model=net, wrap="state_dict")
-        assert tf2torch.migrate("model.keras", model=Net(), output="net.safetensors")
+    Without a mapping, one is inferred from `model`, verified, and saved beside the output. A folder that transformers
+    saved from TensorFlow needs neither. With a mapping, the port is verified if you ask, or if the mapping records that
+    it has not passed.
 
-    Without a mapping, one is inferred from `model`, verified, and saved beside the output. The result is false if
-    that fails, and weights that may be wrong are not written. The model is left as it was.
-    A folder that transformers saved from TensorFlow needs neither a mapping nor a model.
-    With a mapping, the same check is made for `verify` or `strict`, or if the mapping records that it has not passed.
-    `Summary.verified` says whether a check was passed.
-    The options are those of `tf2torch migrate`. `progress` is called with the bytes done and the total.
-    The ranks of a process `group` share the work, and must all call this. Without one, no other rank is involved.
+    Args:
+        source: A path or a URL, or a `Checkpoint` that is open.
+        mapping: A mapping file, or the name of a shipped one.
+        output: A `.safetensors`, `.pt` or `.ckpt` file, or a folder.
+        model: A torch model or a SPEC, whose keys and shapes are checked. It is left as it was.
+        model_args: The arguments of a SPEC's class or function.
+        dtype: Cast floats to this type.
+        ema: Take each weight's moving average.
+        optimizer: Also write the optimizer's state. A dict gives the torch optimizer's settings.
+        wrap: In a torch file, nest the state dict under this key.
+        extra: Further entries of a torch file.
+        max_shard_size: Of the files in a folder, such as "2GB".
+        with_context: Write a record of the migration beside the weights.
+        tensor_parallel: Write a file for each of this many ranks.
+        resume: Continue a folder that was interrupted.
+        dry_run: Write nothing, and give the plan in the result.
+        force: Replace the output.
+        group: A process group whose ranks share the work. All must call this.
+        progress: Called with the bytes done and the total.
+        hints: For an inferred mapping, pairs as "FROM=TO".
+        trace: A file from `record`, to compare with in place of a run.
+        weights_only: Run no model.
+        verify: Compare with TensorFlow before writing.
+        strict: Verify, and fail a pass that leaves something unchecked.
+        recording: How to run the TensorFlow model: the keywords of `record`, such as `input_shape`.
+
+    Returns:
+        A summary, which is false if inference or verification failed. Weights that may be wrong are then not written.
+        Its `verified` says whether a check was passed.
+
+    Raises:
+        SourceError: The source cannot be read.
+        MappingError: The mapping is malformed.
+        CheckError: The mapping does not fit the source or the model.
+        Tf2TorchError: The output is in the way, or the options do not go together.
+
+    Example:
+        >>> summary = tf2torch.migrate("model.keras", model=Net(), output="out.safetensors")
+        >>> bool(summary), summary.verified
+        (True, True)
     """
     team = team_of(group)
     with team.together():

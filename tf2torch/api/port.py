@@ -64,8 +64,6 @@ def port(
 ) -> Port:
     """Write the source's model as PyTorch code, with its weights, and verify it.
 
-        assert tf2torch.port("model.keras", "net")
-
     Args:
         source: A file or folder that holds a model, and not just weights.
         output: The folder to write.
@@ -79,6 +77,11 @@ def port(
     Raises:
         CheckError: Some layers cannot be translated. All are listed, and nothing is written.
         Tf2TorchError: The source cannot be read, or the output is in the way.
+
+    Example:
+        >>> result = tf2torch.port("model.keras", "net")
+        >>> bool(result), (result.folder / "model.py").exists()
+        (True, True)
     """
     _check_name(name)
     folder, options = Path(os.path.expanduser(output)), RecordingOptions(**recording)

@@ -21,12 +21,33 @@ from tf2torch.writers.changes import Changes, files_named
 def record(
     source: PathLike | Checkpoint, output: PathLike, *, force: bool = False, ema: bool = False, **recording: Any
 ) -> Path:
-    """Run the source's model once, and write every op's values to the trace `output`.
+    """Run the source's model, and write every op's values to a trace, for `verify` where TensorFlow is absent.
 
-    `inputs` is an array, a list or dict of arrays, or a .npy or .npz file. Without it, inputs are drawn from
-    `seed`, in `input_shape` (one shape, or one for each input) or else as the model's signature says.
-    `tf_model` is a live model or a SPEC, for a source that holds only weights; its values are left as they are.
-    `outputs` names tensors of a graph. Code inside a model file runs only with `allow_code`.
+    Args:
+        source: A path or a URL, or a `Checkpoint` that is open.
+        output: The file to write.
+        force: Replace it.
+        ema: Run with each weight's moving average.
+        inputs: An array, a list or dict of arrays, or a .npy or .npz file. By default inputs are drawn at random.
+        seed: Of those inputs.
+        input_shape: One shape, or one for each input, where the model leaves sizes free.
+        tf_model: A live model or a SPEC, for a source that holds only weights. Its values are left as they are.
+        tf_model_args: The arguments of that SPEC.
+        signature: The function of a SavedModel or a TFLite file.
+        input_tensors: Tensors of a graph to feed, in place of its inputs.
+        outputs: Tensors of a graph to take as its outputs.
+        allow_code: Let code inside the model's file run.
+
+    Returns:
+        The path of the trace.
+
+    Raises:
+        Tf2TorchError: The source has no model that can be run, or the output is in the way.
+
+    Example:
+        >>> trace = tf2torch.record("model.keras", "net.trace")
+        >>> bool(tf2torch.verify("model.keras", "net.yaml", Net(), trace=trace))
+        True
     """
     path, options = Path(os.path.expanduser(output)), RecordingOptions(**recording)
     with opened(source) as checkpoint:

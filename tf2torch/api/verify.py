@@ -45,12 +45,30 @@ def verify(
 ) -> Report:
     """Compare a torch model with the TensorFlow one, layer by layer, and name the cause of each mismatch.
 
-        assert tf2torch.verify("model.keras", "net.yaml", Net())
+    Args:
+        source: A path or a URL, or a `Checkpoint` that is open.
+        mapping: A mapping file, or the name of a shipped one.
+        model: A torch model or a SPEC. A copy is verified, in evaluation mode, with the weights that the mapping gives.
+        model_args: The arguments of a SPEC's class or function.
+        weights: Verify this file's weights in their place.
+        as_is: Keep the model's own weights and mode.
+        trace: A file from `record`, to compare with in place of a run.
+        ema: Take the moving averages, on both sides.
+        strict: Fail a pass that has a condition, something unchecked, or a choice that no probe took.
+        html: A web page to write the report to.
+        force: Replace that page.
+        recording: How to run the TensorFlow model: the keywords of `record`, such as `input_shape`.
 
-    A copy of the model is verified, in evaluation mode, with the weights that the mapping gives or those in
-    the file `weights`. With `as_is`, it keeps its own weights and mode. `html` names a web page to write the
-    report to, which `force` may replace. `strict` fails a pass that has a condition, something unchecked, or a
-    choice that no probe took. Other keywords are those of `record`.
+    Returns:
+        A report, which is true if the port is right.
+
+    Raises:
+        Tf2TorchError: The mapping does not fit, or a model cannot be run. A port that differs raises nothing.
+
+    Example:
+        >>> report = tf2torch.verify("model.keras", "net.yaml", Net())
+        >>> print(str(report).splitlines()[0])
+        PASSED. 2 layers: 2 ok, 0 mismatched, 0 unchecked.
     """
     options = RecordingOptions(**recording)
     if model is None:

@@ -1,4 +1,4 @@
-"""Build a small CenterNet in TensorFlow, migrate it, verify it, and find a planted fault.
+"""Migrate and verify a small CenterNet, find a planted fault, and port a classifier with no code.
 
 examples:
   tf2torch demo

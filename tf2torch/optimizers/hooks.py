@@ -31,12 +31,20 @@ AnyOptimizer = TypeVar("AnyOptimizer")
 
 
 def resume_exactly(optimizer: AnyOptimizer) -> AnyOptimizer:
-    """Add the step hooks that no file can carry, before or after `load_state_dict`. Returns the optimizer.
-
-        optimizer = tf2torch.resume_exactly(torch.optim.Adam(model.parameters()))
-        optimizer.load_state_dict(saved["optimizer"])
+    """Add the step hooks that no file can carry, before or after `load_state_dict`.
 
     They act only on state that came from `load_optimizer` or `migrate --optimizer`.
+
+    Args:
+        optimizer: A torch optimizer.
+
+    Returns:
+        The same optimizer. Nothing is raised: one that needs no hooks steps as before.
+
+    Example:
+        >>> summary = tf2torch.migrate("model.keras", "net.yaml", "out.pt", model=Net(), optimizer=True)
+        >>> optimizer = tf2torch.resume_exactly(torch.optim.Adam(Net().parameters()))
+        >>> optimizer.load_state_dict(torch.load("out.pt")["optimizer"])
     """
     inner = unwrapped(optimizer)
     remove_hooks(inner)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tf2torch.api.migrate import migrate
+from tf2torch.api.port import port
 from tf2torch.api.record import record
 from tf2torch.api.verify import verify
 from tf2torch.common.errors import CheckError
@@ -45,10 +47,10 @@ def run_demo(folder: Path) -> Iterator[str | keys.Line]:
     yield str(migrate(prefix, mapping, output))
 
     yield "\n4. Run both models on one image. Relative L2 error of each head:\n"
-    port = CenterNet.from_state_dict(torch.load(output, weights_only=True))
+    net = CenterNet.from_state_dict(torch.load(output, weights_only=True))
     image = rng.normal(size=(1, 128, 128, 3)).astype("float32")
     with torch.no_grad():
-        actual = port(torch.from_numpy(image).permute(0, 3, 1, 2))
+        actual = net(torch.from_numpy(image).permute(0, 3, 1, 2))
     errors = []
     for stack, expected in enumerate(original(image)):
         for head, name in _HEADS.items():
@@ -62,11 +64,35 @@ def run_demo(folder: Path) -> Iterator[str | keys.Line]:
 
     yield "\n5. tf2torch verify --mapping centernet.yaml --weights centernet.pt\n"
     record(prefix, trace := folder / "centernet.trace", tf_model=original, inputs=image)
-    yield str(report := verify(prefix, mapping, port, weights=output, trace=trace))
+    yield str(report := verify(prefix, mapping, net, weights=output, trace=trace))
 
     yield f"\n6. Plant a fault: give {_PLANTED} Keras' default epsilon. Verify again.\n"
-    planted: Any = port.get_submodule(_PLANTED)
+    planted: Any = net.get_submodule(_PLANTED)
     planted.eps = 1e-3
-    yield str(faulty := verify(prefix, mapping, port, weights=output, trace=trace))
+    yield str(faulty := verify(prefix, mapping, net, weights=output, trace=trace))
     if not report or [(layer.name, layer.cause) for layer in faulty.layers if layer.cause] != [(_PLANTED, "epsilon")]:
         raise CheckError("The verifier did not judge the two ports as it should. Please report this as a bug.")
+
+    yield "\n7. With no torch model at hand, have one written: tf2torch port classifier.h5 -o net/\n"
+    yield from _port_a_classifier(folder, rng)
+
+
+def _port_a_classifier(folder: Path, rng: np.random.Generator) -> Iterator[str]:
+    keras = require("tf_keras", "The demo")
+    layers = [keras.Input((32, 32, 3), name="image"), keras.layers.Rescaling(1 / 255)]
+    for channels in (8, 16, 32):
+        conv = keras.layers.Conv2D(channels, 3, padding="same", use_bias=False)
+        layers += [conv, keras.layers.BatchNormalization(), keras.layers.ReLU(), keras.layers.MaxPooling2D()]
+    head = [keras.layers.Flatten(), keras.layers.Dropout(0.3), keras.layers.Dense(10, "softmax", name="classifier")]
+    model = keras.Sequential([*layers, *head])
+    for weight in model.weights:
+        values = rng.normal(0, 0.2, weight.shape)
+        weight.assign(values + 1 if "variance" in weight.name or "gamma" in weight.name else values)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that .h5 is an old format
+        model.save(folder / "classifier.h5")
+    result = port(folder / "classifier.h5", folder / "net")
+    yield (folder / "net/model.py").read_text(encoding="utf-8")
+    yield str(result)
+    if not result:
+        raise CheckError("The port did not pass. Please report this as a bug.")
