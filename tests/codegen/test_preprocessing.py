@@ -112,6 +112,22 @@ def test_a_text_model_ports(keras, name, settings, tmp_path):
     assert not (port.folder / "preprocessing.json").exists()
 
 
+@pytest.mark.parametrize("name", ["m.keras", "exported"])
+def test_a_feature_space_with_labels_ports(name, tmp_path):
+    import keras
+
+    kinds = {"color": "string_categorical", "code": "integer_hashed", "age": "float_normalized"}
+    space = keras.utils.FeatureSpace(kinds, crosses=[("color", "code")], output_mode="concat")
+    space.adapt(tf.data.Dataset.from_tensor_slices(rows := {key: ROWS[key] for key in kinds}))
+    scores = keras.layers.Dense(3)(space.get_encoded_features())
+    names = keras.layers.StringLookup(vocabulary=["x", "é", "z"], invert=True, num_oov_indices=0)
+    model = with_random_weights(keras.Model(space.get_inputs(), [scores, names(keras.ops.argmax(scores, -1))]))
+    ours = list(ported(saved(model, tmp_path / name)).predict(rows).values())
+    theirs = model({key: tf.constant(x) for key, x in rows.items()})
+    assert_close(ours[0], theirs[0])
+    assert ours[1].tolist() == theirs[1].numpy().tolist()
+
+
 def test_a_function_that_standardises_is_ported_from_its_ops(keras, tmp_path):
     def clean(text):
         text = tf.strings.regex_replace(tf.strings.lower(text), "<br />", " ")
@@ -166,6 +182,43 @@ def test_a_vocabulary_is_carried_or_named(classifier, name, tmp_path):
     assert net.tokens.get_vocabulary() == model.get_layer("words").get_vocabulary()
     inferred = tf2torch.infer_mapping(folder / name, Net())
     assert inferred and inferred.report.ok and "vocabulary" in inferred.text
+
+
+def test_a_tflite_file_shows_its_vocabulary(classifier, tmp_path):
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(classifier[1] / "exported"))
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    (tmp_path / "m.tflite").write_bytes(converter.convert())
+    with tf2torch.read(tmp_path / "m.tflite") as source:
+        assert [t.shape for t in source.tensors.values() if t.role == "preprocessing"] == [(8,), (8,)]
+
+
+class Table(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.StringLookup(output_mode="multi_hot"), nn.StringLookup(output_mode="multi_hot")
+        self.bins, self.norm = nn.Discretization(output_mode="one_hot"), nn.Normalization(1)
+        self.fc = torch.nn.Linear(10, 2)
+
+    def forward(self, color, city, age):
+        return self.fc(torch.cat([self.a(color), self.b(city), self.bins(age), self.norm(age)], 1))
+
+
+def test_map_asks_which_vocabulary_is_which(tmp_path):
+    import keras
+
+    layers, inputs = keras.layers, [keras.Input((1,), name=name, dtype="string") for name in ("color", "city")]
+    features = [
+        layers.StringLookup(vocabulary=words, output_mode="multi_hot", name=f"{x.name}_ids")(x)
+        for x, words in zip(inputs, (["red", "blå"], ["a", "b"]), strict=True)
+    ]
+    inputs.append(age := keras.Input((1,), name="age"))
+    features.append(layers.Discretization([30.0, 40.0], output_mode="one_hot")(age))
+    features.append(layers.Normalization(mean=[40.0], variance=[90.0])(age))
+    model = keras.Model(inputs, layers.Dense(2)(layers.Concatenate()(features)))
+    source = saved(with_random_weights(model), tmp_path / "m.keras")
+    assert tf2torch.infer_mapping(source, Table()).undecided == ("a", "b")
+    assert not tf2torch.infer_mapping(source, Table(), hints=["city_ids=a"])
+    assert tf2torch.infer_mapping(source, Table(), hints=["color_ids=a"]).report.ok
 
 
 def test_a_module_that_numbers_its_tokens_otherwise_is_refused(classifier):

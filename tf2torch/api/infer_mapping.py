@@ -21,7 +21,7 @@ from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
-from tf2torch.inference.preprocessing import pair_learned
+from tf2torch.inference.preprocessing import add_learned, pair_learned
 from tf2torch.inference.proposal import NAME, Proposal
 from tf2torch.inference.result import Inference
 from tf2torch.inference.shipped import shipped_advice
@@ -221,10 +221,8 @@ def _propose(
         proposal = propose_by_name(checkpoint, model, hints)
     else:
         proposal = propose_by_dataflow(checkpoint, model.eval(), hints, run)
-    proposal.rules[:0] = learned.rules
-    proposal.questions += learned.questions
-    proposal.keep += learned.keep
-    proposal.notes += [*learned.notes, *shipped_advice(proposal, checkpoint, describe(model))]
+    add_learned(proposal, learned)
+    proposal.notes += shipped_advice(proposal, checkpoint, describe(model))
     return proposal
 
 

@@ -19,15 +19,20 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-_REASON = "Several vocabularies or sets of bin edges fit it, and the names do not tell which"
+_REASON = "Several layers of the source fit it, and the names do not tell which"
 
 
 def pair_learned(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]) -> tuple[Proposal, list[Hint]]:
     """Also fills the modules, so that the model can run, and returns the hints that are about other layers."""
     import torch
 
+    from tf2torch.nn import Normalization
+
     parameters, proposal = describe(model), Proposal()
     modules = {name: module for name, module in resizable_modules(model).items() if module.state_dict()}
+    # Statistics that `adapt` found are weights, which are paired with the other layers.
+    if {tensor.role for tensor in checkpoint.tensors.values() if tensor.path.endswith("/mean")} == {"preprocessing"}:
+        modules |= {name: module for name, module in model.named_modules() if isinstance(module, Normalization)}
     paths = (tensor.path for tensor in checkpoint.tensors.values() if tensor.role == "preprocessing")
     root = next(checkpoint.namespaces())
     scopes = {scope: root.find(checkpoint.split(scope)) for scope in (path.rpartition("/")[0] for path in paths)}
@@ -40,7 +45,9 @@ def pair_learned(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]
             for scope, node in scopes.items()
             if node and (state := _state(recipe, node, dict(settings))) and state.keys() == own.keys()
         }
-        main = "vocabulary" if "vocabulary" in own else "bin_boundaries"
+        main = next(iter(own))
+        if recipe == "normalization":
+            fitting = {scope: state for scope, state in fitting.items() if state[main].shape == own[main].shape}
         hinted = [hint.source for hint in hints if hint.target == name]
         equal = [scope for scope, state in fitting.items() if torch.equal(state[main], own[main].cpu())]
         named = [scope for scope in fitting if scope.rpartition("/")[2] == name.rpartition(".")[2]]
@@ -56,6 +63,8 @@ def pair_learned(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]
             proposal.rules += rules
         elif rules:
             proposal.questions.append(Question(name, _REASON, rules))
+        elif isinstance(module, Normalization):
+            continue
         elif all(value.numel() for value in module.state_dict().values()):
             proposal.keep += [join_keys(name, key) for key in module.state_dict()]
         else:
@@ -70,8 +79,20 @@ def pair_learned(checkpoint: Checkpoint, model: nn.Module, hints: Sequence[Hint]
     return proposal, [hint for hint in hints if hint.target not in modules]
 
 
+def add_learned(proposal: Proposal, learned: Proposal) -> None:
+    """These replace any rule that would keep a module's own values."""
+    settled = {*(str(rule["to"]) for rule in learned.rules), *(question.target for question in learned.questions)}
+    others = [rule for rule in proposal.rules if str(rule["to"]).rpartition(".")[0] not in settled]
+    proposal.rules = learned.rules + others
+    proposal.keep = learned.keep + [key for key in proposal.keep if key.rpartition(".")[0] not in settled]
+    proposal.questions += learned.questions
+    proposal.notes += learned.notes
+
+
 def _recipe(module: nn.Module) -> str:
-    return "vocabulary" if hasattr(module, "vocabulary") else "discretization"
+    if hasattr(module, "vocabulary"):
+        return "vocabulary"
+    return "discretization" if hasattr(module, "bin_boundaries") else "normalization"
 
 
 def _state(recipe: str, node: Node, settings: dict[str, object]) -> dict[str, torch.Tensor]:

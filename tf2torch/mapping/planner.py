@@ -91,7 +91,13 @@ def make_plan(
     if neutral:
         plan.notes.append(f"Wrote ones or zeros where TensorFlow stores no tensor: {some(neutral)}.")
     for key, target in plan.targets.items():
-        if dtype and target.value.dtype.kind == "float" and target.value.dtype != dtype:
+        # Rounding an edge would move values into another bin.
+        if (
+            dtype
+            and target.value.dtype.kind == "float"
+            and target.value.dtype != dtype
+            and target.layer != "discretization"
+        ):
             plan.targets[key] = replace(
                 target, value=build.cast(target.value, dtype), steps=(*target.steps, f"cast: {dtype}")
             )

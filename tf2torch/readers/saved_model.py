@@ -18,7 +18,7 @@ from tf2torch.readers.graph_def.constants import (
     variables_among,
 )
 from tf2torch.readers.graph_def.parsing import all_nodes, read_graphs
-from tf2torch.readers.graph_def.preprocessing import SIGNS, add_learned, asset_files
+from tf2torch.readers.graph_def.preprocessing import add_learned, asset_files, may_preprocess
 from tf2torch.readers.tensor_proto import StoredValue, describe
 from tf2torch.readers.wire import Span, map_file, varint
 
@@ -66,7 +66,7 @@ def _add_preprocessing(checkpoint: Checkpoint, graph_file: Path) -> None:
     assets: dict[str, Path] = {}
     read: set[Path] = set()
     try:
-        if SIGNS.search(map_file(graph_file).copy()):
+        if may_preprocess(map_file(graph_file).copy()):
             assets = asset_files(graph_file)
             for graph in read_graphs(graph_file, _KIND):
                 read |= add_learned(checkpoint, graph, assets)

@@ -146,7 +146,8 @@ def _no_feed_error(subject: Subject, failure: Exception) -> NoFeedError:
         return NoFeedError(
             f"The torch model does not run on TensorFlow's inputs, {inputs}, with text as NumPy arrays of str: "
             f"{type(failure).__name__}: {failure}\nGive it tf2torch.nn's preprocessing modules. If it starts behind "
-            f"the lookup, name that tensor under `interface:` in the mapping. It may be {next(iter(ids), 'any')}."
+            f"the lookup, name that tensor with --input-tensor, or under `interface:` in the mapping. "
+            f"It may be {next(iter(ids), 'any')}."
         )
     return NoFeedError(
         f"The torch model does not run on TensorFlow's inputs, {inputs}, in any usual layout or order: "

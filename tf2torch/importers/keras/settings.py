@@ -22,6 +22,7 @@ _KERAS2_ACTIVATIONS = frozenset({
 })  # fmt: skip
 _SYNONYMS = {"swish": "silu", "hard_swish": "hard_silu", "softmax_v2": "softmax", "log_softmax_v2": "log_softmax"}
 _CLASSES = {
+    "TFDConcat": "Concatenate", "TFDIdentity": "Identity",  # FeatureSpace's
     "GroupedQueryAttention": "GroupQueryAttention", "BatchNormalizationV1": "BatchNormalization",
     "BatchNormalizationV2": "BatchNormalization", "SyncBatchNormalization": "BatchNormalization",
     "CuDNNLSTM": "LSTM", "CuDNNGRU": "GRU", "UnifiedLSTM": "LSTM", "UnifiedGRU": "GRU", "ThresholdedReLU": "ReLU",

@@ -75,11 +75,33 @@ def _replace_parser(program: Program, parser: Node) -> list[Input]:
         *(feature.splits(dtype) for feature, dtype in zip(as_ragged, attrs.get("ragged_split_types", ()), strict=True)),
     ]
     program.redirect({f"{parser.name}:{at}": tensor for at, tensor in enumerate(results)})
+    for feature, indices in zip(as_sparse, results, strict=False):
+        _skip_filling(program, feature, indices)
     for feature in lists:
         program.node_notes[node_name(feature.values)] = (
             "A feature of variable length is given as one value for each record. For a missing one, pass the default."
         )
     return inputs
+
+
+def _skip_filling(program: Program, feature: _OneEach, indices: str) -> None:
+    """No value is missing, so filling them in is a reshape. Probes can then follow the feature to its bin edges."""
+
+    def behind(tensor: str) -> str:
+        for _ in program.nodes:
+            if (node := program.producer(tensor)).kind == "Identity":
+                tensor = node.inputs[0]
+            else:
+                break
+        return tensor
+
+    for node in (node for node in program.nodes.values() if node.kind == "SparseToDense"):
+        places, shape, values = map(behind, node.inputs[:3])
+        sizes = program.producer(shape)
+        width = program.constant(sizes.inputs[1]) if sizes.kind == "Pack" and len(sizes.inputs) == 2 else None
+        if (places, values) == (indices, feature.values) and (shape == feature.shape or width == 1):
+            node.kind, node.inputs = "Reshape", [values, shape]
+            node.attrs = {"T": node.attrs["T"], "Tshape": node.attrs["Tindices"]}
 
 
 class _OneEach:

@@ -21,7 +21,6 @@ from tf2torch.readers.graph_def.parsing import reading_graph, stored_graphs
 from tf2torch.readers.storage import learned, opened
 
 _MAPPERS = r"scale_to_(z_score|gaussian|0_1)|scale_by_min_max|apply_buckets"  # tf.Transform's scopes
-SIGNS = re.compile(f"HashTable|Bucketize|{_MAPPERS}".encode())  # a file without these bytes holds none of it
 _IN_MAPPER = re.compile(rf"(^|/)({_MAPPERS})\w*/")
 _OWN_SCOPE = re.compile(
     r"(String|Unicode)Split|UnicodeDecode|\w*_Lookup(_\d+)?|apply_vocab\w*|apply_buckets|assign_buckets\w*|transform(_\d+)?|\w*Call(_\d+)?"
@@ -97,6 +96,11 @@ class _Walk:
 def _walked(graph: Graph) -> _Walk:
     (walk := _Walk(graph)).visit(graph, {}, "")
     return walk
+
+
+def may_preprocess(data: bytes) -> bool:
+    """Whether a graph's bytes have any sign of it. This is far quicker than reading every node."""
+    return any(sign in data for sign in (b"HashTable", b"Bucketize", b"scale_to_", b"scale_by_", b"apply_buckets"))
 
 
 def asset_files(graph_file: Path) -> dict[str, Path]:

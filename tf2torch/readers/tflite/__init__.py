@@ -19,7 +19,7 @@ from tf2torch.readers.tensor_proto import memory_size
 from tf2torch.readers.tflite import values
 from tf2torch.readers.tflite.flatbuffer import Flatbuffer, Record
 from tf2torch.readers.tflite.layers import Subgraph, stated_layers
-from tf2torch.readers.tflite.operators import OPERATORS, Usage, builtin_code, read_usage
+from tf2torch.readers.tflite.operators import HASHTABLE_IMPORT, OPERATORS, Usage, builtin_code, read_usage
 from tf2torch.readers.wire import CutOffError, Span, map_file
 
 _OPERATOR_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4  # fields of Model
@@ -82,6 +82,9 @@ def _subgraphs(path: Path, file: Span) -> Iterator[Subgraph]:
             if buffers[buffer][1] or values.is_external(record):
                 constants[index] = _constant(path, record, buffers[buffer], usage, index)
                 constants[index].key = f"#{number}.{index}"
+        for operator in (operator for operator in usage.operators if operator.code == HASHTABLE_IMPORT):
+            for index in constants.keys() & operator.inputs[1:]:
+                constants[index].role = "preprocessing"
         yield Subgraph(records, constants, usage.operators, subgraph.numbers(_RESULTS))
 
 

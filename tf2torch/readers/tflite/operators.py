@@ -10,6 +10,7 @@ from tf2torch.readers.tflite.flatbuffer import Record
 ADD, CONV, DEPTHWISE, FULLY_CONNECTED, TRANSPOSE_CONV, BATCH_MATMUL = 0, 3, 4, 9, 67, 126
 CONV_3D, TRANSPOSE_CONV_3D = 132, 141
 MEDIAPIPE_TRANSPOSE_CONV = -1  # a custom op
+HASHTABLE_IMPORT = 138
 LSTMS, RNNS = frozenset({16, 44}), frozenset({24, 35})  # one step, and a sequence
 TWO_WAY_LSTM, TWO_WAY_RNN = 52, 46
 _DEQUANTIZE, _EMBEDDING_LOOKUP, _SVDF, _CUSTOM, _CAST, _QUANTIZE, _DENSIFY = 6, 7, 27, 32, 53, 114, 124

@@ -145,6 +145,17 @@ def cast(b: Builder, node: Node) -> Term:
     return b.cast(x, dtype)
 
 
+@op("Bitcast", "type")
+def bitcast(b: Builder, node: Node) -> Value:
+    """Keras 3's argmax reads the sign of a zero so."""
+    x, dtype = b.value(), node.attrs["type"].name
+    if (x.dtype, dtype) not in (("float32", "int32"), ("float64", "int64")):
+        raise Unsupported(f"it reads {x.dtype} as {dtype}")
+    return b.let(
+        code("x.view(dtype).long()", x=x, dtype=code(f"torch.{dtype}")), TensorType(dtype, x.shape), x.permuted
+    )
+
+
 @op("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars", "min max num_bits narrow_range")
 def fake_quant(b: Builder, node: Node) -> Value:
     low, high = (
