@@ -1,5 +1,11 @@
 """The engine against plain NumPy, with budgets so small that every tensor is cut into tiles."""
 
+import subprocess
+import sys
+import zipfile
+import zlib
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,12 +16,16 @@ from hypothesis import strategies as st
 import tf2torch
 from tests.support import assert_same_bits, flip_bit, save_named, write_mapping
 from tf2torch import engine
+from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.engine.run import reads_for, tiles
 from tf2torch.plan import Target, build, kernels
 from tf2torch.plan.arithmetic import checked_cast
 from tf2torch.plan.blocked_copy import contiguous, copy_into
+from tf2torch.plan.expr import Held
+from tf2torch.readers.shared_checksum import CoveredStorage, SharedChecksum
+from tf2torch.readers.storage import RawStorage
 
 DTYPE = st.sampled_from(["float32", "float16", "float64", "int8", "int64", "complex128", ml_dtypes.bfloat16])
 
@@ -100,6 +110,101 @@ def test_float16_rounds_as_torch_does(rng):
     values = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), [1e-40]], dtype="float32")
     values *= rng.choice([-1, 1], len(values)).astype("float32")
     assert_same_bits(checked_cast(values, DTYPES["float32"], DTYPES["float16"]), torch.tensor(values).half().numpy())
+
+
+EDGES = [
+    0,
+    1,
+    0x7FFF,
+    0x8000,
+    0x18000,
+    0x33000000,
+    0x477FEFFF,
+    0x477FF000,
+    0x7F7F7FFF,
+    0x7F7F8000,
+    0x7F800000,
+    0x7F800001,
+]
+
+
+@pytest.mark.usefixtures("either_kernels")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@settings(max_examples=150)
+@given(st.integers(1, 700), st.sampled_from(EDGES) | st.integers(0, 2**31 - 1), st.booleans(), st.integers(0, 2**32))
+def test_casts_give_numpys_bits_or_refuse_an_overflow(dtype, size, odd_one, is_negative, seed):
+    rng = np.random.default_rng(seed)
+    bits = rng.integers(0, 0x477F0000 if dtype == "float16" else 0x7F7F0000, size, "uint32")
+    bits[::3] &= 0xFFFFF000 if dtype == "float16" else 0xFFFF8000  # ties, and values that need no rounding
+    bits |= rng.integers(0, 2, size, "uint32") << 31
+    bits[rng.integers(size)] = odd_one | is_negative << 31
+    values, new = bits.view("float32"), DTYPES[dtype]
+    with np.errstate(all="ignore"):
+        expected = values.astype(new.numpy)
+        overflows = (np.isfinite(values) & np.isinf(expected)).any()
+    value = build.cast(Held(values.shape, DTYPES["float32"], "w", values), new)
+    for to_file in (False, True):
+        found = []
+        sink = engine.Visitor(lambda key, box, part, found=found: found.append(part.tobytes()))
+        with pytest.raises(tf2torch.CheckError, match="would overflow") if overflows else nullcontext():
+            engine.run([Target("t", value)], sink, to_file=to_file)
+        assert found == ([] if overflows else [expected.tobytes()])
+
+
+@pytest.mark.parametrize("stored_as", ["float32", ml_dtypes.bfloat16])
+def test_bfloat16_is_written_without_ml_dtypes(tmp_path, rng, stored_as):
+    if kernels.compiled is None:
+        pytest.skip("installed without a C compiler")
+    shapes = {"fc/kernel": (300, 700), "fc/bias": (700,)}
+    tensors = {key: rng.normal(size=shape).astype("float32").astype(stored_as) for key, shape in shapes.items()}
+    mapping = write_mapping(tmp_path, "rules: [{from: fc, to: fc, layer: dense}]")
+    script = "import sys; sys.modules.update(ml_dtypes=None); from tf2torch.cli import run; run()"
+    arguments = ["migrate", save_named(tmp_path / "m", tensors), "--mapping", mapping, "-o", tmp_path / "out.pt"]
+    subprocess.run([sys.executable, "-c", script, *arguments, "--dtype", "bfloat16"], check=True)
+    found = torch.load(tmp_path / "out.pt")
+    for key, array in (("fc.weight", tensors["fc/kernel"].T), ("fc.bias", tensors["fc/bias"])):
+        assert found[key].dtype == torch.bfloat16
+        assert_same_bits(found[key].view(torch.int16).numpy(), array.astype(ml_dtypes.bfloat16).view("int16"))
+
+
+@pytest.mark.parametrize("output", ["out.pt", "out.safetensors"])
+def test_batches_of_small_tensors_keep_values_and_checksums(tmp_path, rng, output):
+    shapes, dtypes = [(), (0, 3), (3,), (5, 7), (40, 50), (130, 130)], ["float32", "int8", "float64", "float16"]
+    tensors = {f"t{n}": (rng.normal(size=shapes[rng.integers(6)]) * 9).astype(rng.choice(dtypes)) for n in range(1200)}
+    tensors["t500"] = rng.normal(size=4)
+    source = save_named(tmp_path / "m", tensors)
+    mapping = write_mapping(
+        tmp_path, 'rules: [{from: "t{i}0", to: "t{i}0"}, {from: "t{i}{j:1|2|3}", to: "t{i}{j}"}]\nignore: ["*"]'
+    )
+    tf2torch.migrate(source, mapping, tmp_path / output)
+    found = tf2torch.read(tmp_path / output)
+    assert len(found) == 4 * 119
+    for key, array in found.items():
+        assert_same_bits(array, np.asarray(tensors[key]))
+    assert output != "out.pt" or zipfile.ZipFile(tmp_path / output).testzip() is None
+    data = tmp_path / "m.data-00000-of-00001"
+    flip_bit(data, data.read_bytes().index(tensors["t500"].tobytes()))
+    with pytest.raises(tf2torch.SourceError, match="t500: checksum mismatch"):
+        tf2torch.migrate(source, mapping, tmp_path / output, force=True)
+
+
+@pytest.mark.parametrize("damaged", [None, "large", "small", "ignored", "between"])
+def test_a_postponed_checksum_covers_every_byte(tmp_path, rng, damaged):
+    spans = {"large": (100, 400_000), "small": (400_100, 50), "ignored": (400_150, 300_000), "next": (700_200, 300_000)}
+    data, path = rng.bytes(1_000_300), tmp_path / "file"
+    path.write_bytes(data)
+    shared = SharedChecksum(path, 10, len(data) - 20, zlib.crc32, zlib.crc32(data[10:-10]))
+    if damaged:
+        flip_bit(path, spans.get(damaged, (700_150,))[0] + 7)
+    targets = []
+    for name, (offset, size) in spans.items():
+        storage = CoveredStorage(RawStorage(path, offset, (size,), DTYPES["uint8"]), shared)
+        if name != "ignored":
+            targets.append(Target(name, build.source(Tensor(name, (size,), DTYPES["uint8"], storage))))
+    found = {}
+    with pytest.raises(tf2torch.SourceError, match="checksum mismatch") if damaged else nullcontext():
+        engine.run(targets, engine.Visitor(lambda key, box, part: found.update({key: part.tobytes()})), to_file=True)
+    assert damaged or found == {t.key: data[spans[t.key][0] : sum(spans[t.key])] for t in targets}
 
 
 @pytest.mark.usefixtures("either_kernels")

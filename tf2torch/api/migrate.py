@@ -19,7 +19,6 @@ from tf2torch.common.dtypes import TORCH_DTYPES, DType, parse_dtype
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
-from tf2torch.distributed.fingerprints import fingerprints
 from tf2torch.distributed.groups import team_of
 from tf2torch.distributed.team import Team
 from tf2torch.frontends.torch.settings import kept_config_note, lightning_entries, transformers_config
@@ -27,7 +26,6 @@ from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.mapping import Document, Parameter, load_mapping
 from tf2torch.mapping.loading import snapshot
-from tf2torch.mapping.splits import plan_splits
 from tf2torch.plan import Plan
 from tf2torch.writers.changes import files_named
 from tf2torch.writers.context import Context
@@ -254,6 +252,8 @@ class _Job:
             lightning, notes = lightning_entries(model)
             plan.notes += notes
         if place.tensor_parallel:
+            from tf2torch.mapping.splits import plan_splits
+
             parallel = plan_splits(document, plan, place.tensor_parallel, getattr(model, "config", None))
         if place.with_context:
             built = None if model is None else f"{type(model).__module__}:{type(model).__qualname__}"
@@ -274,6 +274,8 @@ class _Job:
         """What all ranks, and a run that resumes this one, must agree on. Unfinished folders store these names."""
         if not place.is_folder and self.team.size == 1:
             return {}
+        from tf2torch.distributed.fingerprints import fingerprints
+
         options = self._options | {"max_shard_size": place.shard_size, "with_context": place.with_context}
         options |= {"tensor_parallel": place.tensor_parallel}
         flags = {f"option --{name.replace('_', '-')}": value for name, value in options.items()}

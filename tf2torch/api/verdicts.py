@@ -11,7 +11,6 @@ from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
 from tf2torch.common.errors import MappingError, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
-from tf2torch.frontends.torch.filling import fill
 from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.mapping import Document
 
@@ -39,6 +38,7 @@ def verified(
     document: Document, checkpoint: Checkpoint, model: nn.Module, run: Trace, ema: bool, strict: bool
 ) -> Report:
     """Fill the model as the mapping says, and compare it with the recorded run."""
+    from tf2torch.frontends.torch.filling import fill
     from tf2torch.verification.comparison import compare
 
     plan = plan_to_verify(document, checkpoint, model, ema)

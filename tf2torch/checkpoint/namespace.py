@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from sys import intern
 from typing import Any
 
 from tf2torch.checkpoint.keras_names import is_layer_number
@@ -20,6 +21,8 @@ _BOOKKEEPING = re.compile(
 # The edges of each node that lead towards a goal, in order, and whether each has reached it.
 Signposts = dict["Node", dict[str, bool]]
 
+_NO_SPELLINGS: dict[str, Node] = {}  # shared, since few nodes have any; `add_spelling` keeps it empty
+
 
 def is_bookkeeping(name: str) -> bool:
     return _BOOKKEEPING.fullmatch(name) is not None or is_layer_number(name)
@@ -35,11 +38,17 @@ class Node:
         self.name = name
         self.tensor: Tensor | None = None
         self.children: dict[str, Node] = {}
-        self.spellings: dict[str, Node] = {}  # further ways to write the children's names
+        self.spellings = _NO_SPELLINGS  # further ways to write the children's names
         self._first: Tensor | None = None
 
     def child(self, name: str) -> Node | None:
         return self.children.get(name) or self.spellings.get(name)
+
+    def add_spelling(self, name: str, node: Node) -> Node:
+        """Returns the node that has this spelling, which is an earlier one if there is any."""
+        if not self.spellings:
+            self.spellings = {}
+        return self.spellings.setdefault(name, node)
 
     def find(self, segments: Iterable[str]) -> Node | None:
         node: Node | None = self
@@ -54,6 +63,7 @@ class Node:
         for segment in segments:
             child = node.children.get(segment)
             if child is None:
+                segment = intern(segment)  # thousands of layers have a `kernel`
                 child = node.children[segment] = Node(node, segment)
             node = child
         return node
@@ -95,6 +105,10 @@ class Node:
         """The first of `tensors`. The scopes on the way remember it, since `**` asks each of them in turn."""
         if self.tensor or self._first:
             return self.tensor or self._first
+        for name, child in self.children.items():
+            if child.tensor and child.parent is self and child.name == name:
+                return child.tensor  # a layer's own weight, which spares the walk
+            break
         for route, node in self.descendants():
             if found := node.tensor or node._first:
                 scope = self
@@ -135,7 +149,7 @@ def lend_aliases(root: Node, aliases: Node) -> Node:
     pending = [(root, aliases)]
     while pending:
         node, twin = pending.pop()
-        listed = dict(node.children)
+        listed = node.children
         pending += [(listed[name], child) for name, child in twin.children.items() if name in listed]
         if node is not root and (missing := twin.children.keys() - listed.keys()):
             own = set(node.tensors())

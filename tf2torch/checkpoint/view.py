@@ -77,9 +77,11 @@ class Checkpoint(Mapping[str, Array]):
                 raise SourceError(
                     f"{location} has a path of more than the limit of {MAX_PATH_DEPTH} segments: {tensor.path[:60]}…"
                 )
-            check_tensor_count(location, len(self.tensors))
+            if len(self.tensors) > MAX_TENSORS:
+                check_tensor_count(location, len(self.tensors))
         self._graph = graph
         self._namespaces: list[Node] = []
+        self._in_a_key: dict[str, bool] = {}
 
     def __getitem__(self, path: str) -> Array:
         tensor = self.find(path) if isinstance(path, str) else None
@@ -156,18 +158,23 @@ class Checkpoint(Mapping[str, Array]):
         nodes = (namespace.find(segments) for namespace in self.namespaces())
         return next((node.tensor for node in nodes if node and node.tensor), None)
 
-    def namespaces(self) -> Iterator[Node]:
-        """The ways to name tensors, strongest first. Each is built when it is first needed."""
+    def namespaces(self, holding: Sequence[str] = ()) -> Iterator[Node]:
+        """The ways to name tensors, strongest first. Each is built when it is first needed.
+
+        The last is as large as the first and seldom used. It is left out unless its names have all the texts `holding`.
+        """
         builders = (self._paths, self._variable_names, self._short_names, lambda: self._aliases, self._stored_keys)
         for rank, build in enumerate(builders):
             if rank == len(self._namespaces):
+                if rank == len(builders) - 1 and not all(map(self._is_in_a_key, holding)):
+                    return
                 self._namespaces.append(build())
             yield self._namespaces[rank]
 
     def _paths(self) -> Node:
         root = self._graph or Node()
         for path, tensor in self.tensors.items():
-            root.insert(self.split(path)).tensor = tensor
+            root.insert(path.split(self.separator)).tensor = tensor
         return lend_aliases(root, self._aliases)
 
     def _variable_names(self) -> Node:
@@ -201,9 +208,21 @@ class Checkpoint(Mapping[str, Array]):
                     yield self.separator.join(name[at:]), tensor
 
     def _stored_keys(self) -> Node:
-        keys = [(t.key, t) for t in self.tensors.values() if t.key]
-        keys += [(f"{t.name or t.path}:0", t) for t in self.tensors.values()]  # as TensorFlow prints it
-        return tree_of(keys, self.separator)
+        return tree_of(self._keys(), self.separator)
+
+    def _keys(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((t.key, t) for t in self.tensors.values() if t.key)
+        yield from ((f"{t.name or t.path}:0", t) for t in self.tensors.values())  # as TensorFlow prints it
+
+    @cached_property
+    def _all_keys(self) -> str:
+        return "\n".join(key for key, _ in self._keys())
+
+    def _is_in_a_key(self, text: str) -> bool:
+        """Whether each segment of the text occurs in some stored key."""
+        if text not in self._in_a_key:
+            self._in_a_key[text] = all(segment in self._all_keys for segment in self.split(text))
+        return self._in_a_key[text]
 
     def _explain_unknown(self, path: str) -> str:
         sharing = [t.path for t in self.tensors.values() if t.name == path]

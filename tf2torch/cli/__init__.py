@@ -42,10 +42,11 @@ def make_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    owns_process = argv is None
     argv = sys.argv[1:] if argv is None else argv
     # Building every command's parser would slow the start of each.
     parser = make_parser(argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS)
-    arguments, unknown = parser.parse_known_args(argv)
+    arguments, unknown = parser.parse_known_args(argv, argparse.Namespace(owns_process=owns_process))
     if unknown:
         _refuse(unknown, arguments.subparser if arguments.command else parser)
     if arguments.command is None:

@@ -13,6 +13,7 @@ examples:
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.model is None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin on our cores
+        if arguments.mapping and arguments.owns_process:
+            gc.disable()  # only a model's code leaves cycles behind; the plan stays alive to the end
     from tf2torch.distributed.groups import Launch, is_launched
     from tf2torch.distributed.team import Team
 

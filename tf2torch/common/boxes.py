@@ -1,6 +1,7 @@
 """A box is a rectangular part of a tensor: one (start, stop) pair per axis."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -10,6 +11,7 @@ Box = tuple[tuple[int, int], ...]
 MAX_RANK = 32
 
 
+@lru_cache(maxsize=1024)
 def whole(shape: Shape) -> Box:
     return tuple([(0, size) for size in shape])
 

@@ -57,6 +57,7 @@ def parse_dtype(text: str) -> DType | None:
     return DTYPES.get(_SPELLINGS.get(name, name))
 
 
+@cache
 def plain(dtype: DType) -> DType:
     """TensorFlow's quantised types are ordinary integers under another name."""
     return DTYPES[dtype.name[1:]] if dtype.name.startswith("q") else dtype

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -17,9 +18,12 @@ from tf2torch.common.boxes import Box, Shape
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import CheckError
 from tf2torch.common.handles import kept_open
+from tf2torch.engine.bits import as_bits
 from tf2torch.plan import Target
-from tf2torch.plan.blocked_copy import aligned_bytes, copy_into
+from tf2torch.plan.blocked_copy import aligned_bytes, contiguous, copy_into
 from tf2torch.plan.expr import Expr
+from tf2torch.readers.batches import read_together
+from tf2torch.readers.shared_checksum import PostponedChecks
 
 _CALL_BYTES = 16 * 1024  # one more read costs about as much as copying this much
 _WRITE_CALL_BYTES = 3 * _CALL_BYTES
@@ -84,6 +88,7 @@ def _runs(shape: Shape, box: Box) -> int:
 MEMORY_BUDGET = 128 << 20  # for the loaded inputs of all workers together
 _BAND_BYTES = 2 << 20
 _SMALL_BYTES = 64 << 10
+_BATCH_BYTES, _BATCH_TARGETS = 1 << 20, 512
 _MAX_WORKERS = 4  # writes to one file are serial, so more would only wait
 
 Progress = Callable[[int], None]  # takes the number of bytes written so far
@@ -96,6 +101,9 @@ class Sink(Protocol):
 
     def finish(self, key: str) -> None:
         """All of this tensor has been written."""
+
+    def write_whole(self, tensors: Mapping[str, Array]) -> None:
+        """Write and finish several small tensors."""
 
 
 class Visitor:
@@ -110,6 +118,10 @@ class Visitor:
     def finish(self, key: str) -> None:
         pass
 
+    def write_whole(self, tensors: Mapping[str, Array]) -> None:
+        for key, values in tensors.items():
+            self._visit(key, boxes.whole(values.shape), values)
+
 
 def run(
     targets: Iterable[Target],
@@ -118,16 +130,24 @@ def run(
     *,
     budget: int = MEMORY_BUDGET,
     workers: int | None = None,
+    to_file: bool = False,
 ) -> None:
+    """`to_file` says that the sink takes only the bytes of the values, and that its work is void if this raises."""
     workers = workers or min(_usable_cores(), _MAX_WORKERS)
-    execution = _Execution(sink, budget // workers)
+    execution = _Execution(sink, budget // workers, PostponedChecks() if to_file else None)
     jobs: list[Callable[[_Buffers], None]] = []
     sources: dict[Tensor, None] = {}
-    small, limit = list[Target](), min(_SMALL_BYTES, execution.budget // 4)
-    for target in targets:
+    batches: list[list[Target]] = []
+    limit, room = min(_SMALL_BYTES, execution.budget // 4), 0
+    for target in map(as_bits, targets) if to_file else targets:
         own = target.value.sources()
-        if 0 < target.value.nbytes <= limit and sum(tensor.nbytes for tensor in own) <= limit:
-            small.append(target)
+        made, read = target.value.nbytes, sum([tensor.nbytes for tensor in own])
+        if 0 < made <= limit and read <= limit:
+            if room <= 0 or len(batches[-1]) == _BATCH_TARGETS:
+                batches.append([])
+                room = min(_BATCH_BYTES, execution.budget // 2)
+            batches[-1].append(target)
+            room -= made + read
             continue
         cut = tiles(target.value, execution.budget)
         execution.tiles_left[target.key] = len(cut)
@@ -136,10 +156,12 @@ def run(
         if not cut:
             sink.finish(target.key)
     # Small tensors are all interpreter work, for which threads would only fight over its lock.
-    execution.on_threads([partial(execution.run_small, small)] if small else [], 1, progress)
+    execution.on_threads([partial(execution.run_batch, batch) for batch in batches], 1, progress)
     execution.on_threads(jobs, workers, progress)
     unchecked = [tensor for tensor in sources if tensor not in execution.checked]
     execution.on_threads([partial(_verify, tensor) for tensor in unchecked], workers, progress)
+    if postponed := execution.postponed:
+        execution.on_threads([lambda _: postponed.verify()] if postponed.owed else [], 1, progress)
 
 
 def compute(value: Expr) -> Array:
@@ -159,11 +181,6 @@ def _usable_cores() -> int:
 
 def _verify(tensor: Tensor, _: _Buffers) -> None:
     tensor.verify()
-
-
-def _part_of_checked(tensor: Tensor, box: Box) -> Array:
-    part: Array = tensor.read()[boxes.index(box)]
-    return part
 
 
 def _evaluate(target: Target, box: Box, fetch: Callable[[Tensor, Box], Array]) -> Array:
@@ -209,8 +226,9 @@ class _Buffers:
 
 
 class _Execution:
-    def __init__(self, sink: Sink, budget: int) -> None:
+    def __init__(self, sink: Sink, budget: int, postponed: PostponedChecks | None) -> None:
         self.budget = budget
+        self.postponed = postponed
         self.tiles_left: Counter[str] = Counter()
         self.checked: set[Tensor] = set()
         self._sink = sink
@@ -219,14 +237,16 @@ class _Execution:
         self._stop = threading.Event()
 
     @kept_open()
-    def run_small(self, targets: Sequence[Target], buffers: _Buffers) -> None:
-        for target in targets:
-            if self._stop.is_set():
-                return
-            whole = boxes.whole(target.value.shape)
-            self._sink.write(target.key, whole, buffers.pack(_evaluate(target, whole, _part_of_checked)))
-            self._written += target.value.nbytes
-            self._sink.finish(target.key)
+    def run_batch(self, targets: Sequence[Target], _: _Buffers) -> None:
+        loaded = read_together({tensor: None for target in targets for tensor in target.value.sources()})
+
+        def fetch(tensor: Tensor, box: Box) -> Array:
+            array = loaded[tensor]
+            return array if box == boxes.whole(tensor.shape) else array[boxes.index(box)]
+
+        made = {t.key: contiguous(_evaluate(t, boxes.whole(t.value.shape), fetch)) for t in targets}
+        self._sink.write_whole(made)
+        self._written += sum([values.nbytes for values in made.values()])
 
     def run_tile(self, target: Target, tile: Box, buffers: _Buffers) -> None:
         value = target.value
@@ -262,7 +282,8 @@ class _Execution:
                         job = next(pending, None)
                     if job is None:
                         return
-                    job(buffers)
+                    with self.postponed.collecting() if self.postponed else nullcontext():
+                        job(buffers)
             except BaseException as failure:
                 failures.append(failure)
                 self._stop.set()

@@ -21,7 +21,7 @@ MAX_PIECES = 100_000
 
 
 def join_keys(*parts: str) -> str:
-    return ".".join([part for part in parts if part])
+    return ".".join(filter(None, parts))
 
 
 def convert(
@@ -58,28 +58,22 @@ def _convert_layer(
     remarks = Remarks()
     layers = [RECIPES[rule.layer].convert(StoredLayer(node, remarks), **options) for node in nodes]
     names = list(layers[0])
-    for name in [*rule.omit, *(rule.steps if isinstance(rule.steps, dict) else ())]:
-        if name not in names and name.rpartition(".")[2] != "bias":  # any layer may be built without a bias
-            raise ShapeError(f"`{rule.layer}` writes no `{name}`. {did_you_mean(name, names)}")
-    # Each weight may have a bias beside it, which this layer was built without.
-    renamable = [*names, *(join_keys(name.rpartition(".")[0], "bias") for name in names)]
-    for old in rule.rename:
-        if not any(old in (name, name.partition(".")[0]) for name in renamable):
-            raise ShapeError(f"`{rule.layer}` writes no `{old}` to rename. {did_you_mean(old, names)}")
-    settings = ", ".join(f"{key}: {getattr(value, 'text', value)}" for key, value in rule.options.items())
-    if any(list(layer) != names for layer in layers):
+    _check_names(rule, names)
+    if len(layers) > 1 and any(list(layer) != names for layer in layers):
         held = " and ".join(f"({', '.join(layer)})" for layer in layers)
         raise ShapeError(f"the layers hold different tensors, {held}. Map them one tensor at a time.")
 
-    targets = []
+    targets, recipe_words = [], _recipe_words(rule)
     for name in names:
         if name in rule.omit:
             continue
-        parts = [layer[name] for layer in layers]
-        values = [part.value if isinstance(part, Supplied) else part for part in parts]
-        supplied = all(isinstance(part, Supplied) for part in parts)
+        values, supplied = [], True
+        for layer in layers:
+            part = layer[name]
+            values.append(part.value if isinstance(part, Supplied) else part)
+            supplied = supplied and isinstance(part, Supplied)
         steps = rule.steps.get(name, []) if isinstance(rule.steps, dict) else rule.steps
-        if any(step.name == "flip" and {2, 3, 4, -1, -2} & {*step.argument} for step in steps):
+        if steps and any(step.name == "flip" and {2, 3, 4, -1, -2} & {*step.argument} for step in steps):
             values = [_still_mirrored(value, remarks) for value in values]
         if supplied and not values[0].shape and not (isinstance(rule.steps, dict) and steps):
             results, steps = values[:1] * len(keys), []  # a counter has no axes to follow the others'
@@ -90,12 +84,30 @@ def _convert_layer(
                 hint = " To change one tensor only, write `ops: {weight: [...]}`."
                 raise ShapeError(f"its {name}: {error}{hint if steps is rule.steps else ''}") from None
         neutral = supplied and not any(step.name in ("add", "scale", "fill") for step in steps)
-        words = (f"{rule.layer} {{{settings}}}" if settings else rule.layer, *map(str, steps))
-        targets += [
-            Target(join_keys(key, _renamed(name, rule)), value, rule.where, words, rule.layer, source, neutral, remarks)
-            for key, value in zip(keys, results, strict=True)
-        ]
+        words, ending = (*recipe_words, *map(str, steps)) if steps else recipe_words, _renamed(name, rule)
+        said = remarks if remarks.notes or remarks.settings or remarks.absorbed else None
+        for key, value in zip(keys, results, strict=True):
+            targets.append(Target(join_keys(key, ending), value, rule.where, words, rule.layer, source, neutral, said))
     return targets
+
+
+def _check_names(rule: Rule, names: list[str]) -> None:
+    """The rule may only speak of tensors that its recipe writes."""
+    for name in [*rule.omit, *(rule.steps if isinstance(rule.steps, dict) else ())]:
+        if name not in names and name.rpartition(".")[2] != "bias":  # any layer may be built without a bias
+            raise ShapeError(f"`{rule.layer}` writes no `{name}`. {did_you_mean(name, names)}")
+    for old in rule.rename:
+        # Each weight may have a bias beside it, which this layer was built without.
+        renamable = [*names, *(join_keys(name.rpartition(".")[0], "bias") for name in names)]
+        if not any(old in (name, name.partition(".")[0]) for name in renamable):
+            raise ShapeError(f"`{rule.layer}` writes no `{old}` to rename. {did_you_mean(old, names)}")
+
+
+def _recipe_words(rule: Rule) -> tuple[str, ...]:
+    if not rule.options:
+        return (rule.layer,)
+    settings = ", ".join(f"{key}: {getattr(value, 'text', value)}" for key, value in rule.options.items())
+    return (f"{rule.layer} {{{settings}}}",)
 
 
 def _still_mirrored(weight: Expr, remarks: Remarks) -> Expr:
@@ -108,6 +120,8 @@ def _still_mirrored(weight: Expr, remarks: Remarks) -> Expr:
 
 
 def _renamed(name: str, rule: Rule) -> str:
+    if not rule.rename:
+        return name
     module, _, rest = name.partition(".")
     return rule.rename.get(name) or join_keys(rule.rename.get(module, module), rest)
 

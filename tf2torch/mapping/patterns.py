@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Pattern:
         self.text = text
         self._parts = [part for token in tokenize("" if text == "." else text) for part in _parts_of(token)]
         self.is_literal = not any(isinstance(part, Wild) for part in self._parts)
+        self.literals = [part for part in self._parts if isinstance(part, str)]
         self._segments: dict[str, list[list[_Part]]] = {}
 
     def segments(self, separator: str) -> list[list[_Part]]:
@@ -173,10 +174,13 @@ def _within_segment(match: Match, matcher: Matcher, search: Search, signposts: S
     children = match.node.listed(None if match.node.spellings else signposts)
     for edges in (children, match.node.spellings):
         search.names_read += len(edges)
+        captured = {name: own for name in edges if (own := matcher.capture(name, match.captures)) is not None}
+        if any(map(is_layer_number, captured)):
+            named = _one_name_each(edges, matcher)
+            captured = {name: own for name, own in captured.items() if name in named}
         found = [
-            Match((*match.route, name), node, captures, match.incidental or _lists_again(name))
-            for name, node in _one_name_each(edges, matcher).items()
-            if (captures := matcher.capture(name, match.captures)) is not None
+            Match((*match.route, name), edges[name], captures, match.incidental or _lists_again(name))
+            for name, captures in captured.items()
         ]
         if found:
             return found
@@ -218,7 +222,7 @@ def _lists_again(name: str) -> bool:
     return is_bookkeeping(name) and not is_layer_number(name)
 
 
-def _one_name_each(edges: dict[str, Node], matcher: Matcher) -> dict[str, Node]:
+def _one_name_each(edges: Mapping[str, Node], matcher: Matcher) -> dict[str, Node]:
     """Keras also numbers a model's layers, twice. A number is passed over where a better name matches."""
     fitting = {name: node for name, node in edges.items() if matcher.split(name) is not None}
     numbered = sorted((name for name in fitting if is_layer_number(name)), key=len, reverse=True)
@@ -243,6 +247,8 @@ def _piece(part: _Part, own: Captures, outer: Captures, tables: Tables) -> str |
 
 def _without_repeats(matches: list[Match]) -> list[Match]:
     """Keep each use of a shared layer, but not the same layer again under a name that Keras made up."""
+    if len({match.node for match in matches}) == len(matches):
+        return matches
     by_node: dict[Node, list[Match]] = {}
     for match in matches:
         by_node.setdefault(match.node, []).append(match)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tf2torch.checkpoint import Checkpoint, Node, Tensor
@@ -49,12 +49,12 @@ class Resolver:
         With `wants_tensors`, scopes may be left out where weights match.
         """
         wants_tensors = wants_tensors and pattern.ends_across_segments(self._separator)
-        for start, search in self._starts(scope):
+        for start, search in self._starts(scope, holding=pattern.literals):
             found = pattern.match(start, search, scope.captures, bound, wants_tensors)
             if wants_tensors and not any(m.node.tensor and m.node.tensor.role == "weight" for m in found):
                 found = pattern.match(start, search, scope.captures, bound)
             if found := [match for match in found if match.node.leads_to_tensor()]:
-                yield [match._replace(route=scope.route + match.route) for match in found]
+                yield [match._replace(route=scope.route + match.route) for match in found] if scope.route else found
 
     def exists(self, pattern: Pattern) -> bool:
         return any(self.matches(pattern, Scope()))
@@ -91,8 +91,10 @@ class Resolver:
         except (CaptureError, Invalid):  # the rest may need a capture from the segment that was replaced
             return False
 
-    def _starts(self, scope: Scope, listed_only: bool = False) -> Iterator[tuple[Node, Search]]:
-        for rank, namespace in enumerate(self.checkpoint.namespaces()):
+    def _starts(
+        self, scope: Scope, listed_only: bool = False, holding: Sequence[str] = ()
+    ) -> Iterator[tuple[Node, Search]]:
+        for rank, namespace in enumerate(self.checkpoint.namespaces(holding)):
             if (start := namespace.find(scope.route)) is not None:
                 yield start, self._search(namespace)
             if listed_only and rank == 2:

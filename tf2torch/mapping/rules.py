@@ -25,7 +25,7 @@ MAX_REPEATS = 100_000  # of rules in blocks that meet the same place of the sour
 _EXPLAINED = 40  # searching for near paths is slow, and a report shows only so many
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     targets: list[Target] = field(default_factory=list)
     overrides: list[Target] = field(default_factory=list)
@@ -51,6 +51,7 @@ class RuleWalker:
         self._biases = biases or {}
         self._document = document
         self._resolver = resolver
+        self._has_names = any(tensor.name for tensor in resolver.checkpoint.tensors.values())
         self._taken: list[Match] = []
         self._passed_over: list[tuple[Node, str]] = []
         self._entered: set[tuple[str, Node]] = set()
@@ -88,8 +89,6 @@ class RuleWalker:
     def ambiguities(self) -> list[str]:
         """A note on paths that are also the name of another layer: the path won, and may not have been meant."""
         checkpoint, twice = self._resolver.checkpoint, []
-        if not any(tensor.name for tensor in checkpoint.tensors.values()):
-            return []
         for match in (match for match in self._taken if match.route):
             own = set(match.node.tensors())
             for node in (namespace.find(match.route) for namespace in checkpoint.namespaces()):
@@ -189,7 +188,7 @@ class RuleWalker:
             if len(found) > 1:
                 raise CaptureError(f"{pattern.text} matches several paths. Capture in the first path of `from`.")
             matches += found
-        source = ", ".join(self._resolver.join(match.route) for match in matches)
+        source = ", ".join([self._resolver.join(match.route) for match in matches])
         nodes = [with_bias(match.node, self._biases) for match in matches]
         if rule.weight_names:
             nodes = [as_one_layer(dict(zip(rule.weight_names, (match.node.tensor for match in matches), strict=True)))]
@@ -221,7 +220,8 @@ class RuleWalker:
                 raise CaptureError(f"{source} would get the key `{target.key}`. With `layer`, `to` names the module.")
             if "" in target.key.split("."):
                 raise CaptureError(f"{source} would get the key `{target.key}`, which has an empty part.")
-        self._taken += matches
+        if self._has_names:
+            self._taken += matches
         return Outcome(overrides=targets, matched={rule}) if rule.override else Outcome(targets, matched={rule})
 
     def _keys(self, rule: Rule, scope: Scope, match: Match) -> list[str]:

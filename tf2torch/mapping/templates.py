@@ -66,43 +66,44 @@ class Formula:
             raise Invalid(f"cannot understand {{{text}}}. Write {{i}}, {{i+1}}, {{2*i}} or {{table[name]}}.")
 
     def evaluate(self, captures: Captures, tables: Tables) -> str:
-        def text_of(node: ast.expr) -> str:
-            match node:
-                case ast.Name(id=name):
-                    if name not in captures:
-                        raise CaptureError(f"{{{name}}} is not captured. Use it in `from` first.")
-                    return captures[name]
-                case ast.Subscript(value=ast.Name(id=table), slice=key):
-                    return look_up(table, text_of(key))
-                case ast.BinOp(left=left, op=op, right=right):
-                    try:
-                        result = _OPERATORS[type(op)](number(left), number(right))
-                    except ZeroDivisionError:
-                        raise CaptureError(f"{{{self.text}}} divides by zero.") from None
-                    return str(result)
-                case ast.Constant(value=int() | str() as value):
-                    return str(value)
-            raise CaptureError(f"cannot understand {{{self.text}}}.")
-
-        def number(node: ast.expr) -> int:
-            if not re.fullmatch(r"-?[0-9]{1,30}", value := text_of(node)):
-                raise CaptureError(
-                    f"{{{self.text}}} needs a number, but got `{value}`. Capture only numbers, as in {{i:int}}."
-                )
-            return int(value)
-
-        def look_up(table: str, key: str) -> str:
-            if key not in require_table(table, tables):
-                raise CaptureError(
-                    f"the table `{table}` has no entry `{key}`. Add one, or capture only the table's "
-                    f"keys, as in {{name:{table}}}."
-                )
-            return tables[table][key]
-
-        result = text_of(self._tree)
+        result = self._text_of(self._tree, captures, tables)
         if isinstance(self._tree, ast.BinOp) and result.startswith("-"):
             raise CaptureError(f"{{{self.text}}} gives {result}. Correct the offset, or give that layer its own rule.")
         return result
+
+    def _text_of(self, node: ast.expr, captures: Captures, tables: Tables) -> str:
+        match node:
+            case ast.Name():
+                if node.id not in captures:
+                    raise CaptureError(f"{{{node.id}}} is not captured. Use it in `from` first.")
+                return captures[node.id]
+            case ast.Subscript(value=ast.Name(id=table), slice=key):
+                return _look_up(table, self._text_of(key, captures, tables), tables)
+            case ast.BinOp(left=left, op=op, right=right):
+                numbers = [self._number(self._text_of(side, captures, tables)) for side in (left, right)]
+                try:
+                    return str(_OPERATORS[type(op)](*numbers))
+                except ZeroDivisionError:
+                    raise CaptureError(f"{{{self.text}}} divides by zero.") from None
+            case ast.Constant(value=int() | str() as value):
+                return str(value)
+        raise CaptureError(f"cannot understand {{{self.text}}}.")
+
+    def _number(self, value: str) -> int:
+        if not re.fullmatch(r"-?[0-9]{1,30}", value):
+            raise CaptureError(
+                f"{{{self.text}}} needs a number, but got `{value}`. Capture only numbers, as in {{i:int}}."
+            )
+        return int(value)
+
+
+def _look_up(table: str, key: str, tables: Tables) -> str:
+    if key not in require_table(table, tables):
+        raise CaptureError(
+            f"the table `{table}` has no entry `{key}`. Add one, or capture only the table's "
+            f"keys, as in {{name:{table}}}."
+        )
+    return tables[table][key]
 
 
 def require_table(name: str, tables: Tables) -> Mapping[str, str]:

@@ -42,7 +42,7 @@ class Matcher:
             return None
         captures = dict(known)
         for wild, part in zip(self._wilds, matched, strict=True):
-            if wild.name and captures.setdefault(wild.name, wild.value(part)) != wild.value(part):
+            if wild.name and captures.setdefault(wild.name, value := wild.value(part)) != value:
                 return None
         return captures
 

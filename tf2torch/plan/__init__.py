@@ -8,7 +8,7 @@ from tf2torch.checkpoint import Tensor
 from tf2torch.plan.expr import Expr
 
 
-@dataclass
+@dataclass(slots=True)
 class Remarks:
     """What a recipe has to say about a layer, besides its tensors."""
 
@@ -17,7 +17,7 @@ class Remarks:
     absorbed: list[Tensor] = field(default_factory=list)  # folded in, so they must not be written as well
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes much longer to make
 class Target:
     key: str
     value: Expr

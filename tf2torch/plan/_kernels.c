@@ -1,4 +1,4 @@
-/* Vector code for the two steps that NumPy takes one element at a time. Optional: see kernels.py. */
+/* Vector code for the steps that NumPy takes one element at a time. Optional: see kernels.py. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -108,33 +108,76 @@ static int transpose(const Py_buffer *target, const Py_buffer *source) {
     return axis >= 0;
 }
 
+static int can_round(const Py_buffer *target, const Py_buffer *source) {
+    return source->itemsize == 4 && source->len == 2 * target->len && PyBuffer_IsContiguous(source, 'C') &&
+           PyBuffer_IsContiguous(target, 'C');
+}
+
+#define MAGNITUDE 0x7FFFFFFF
+#define BFLOAT16_LIMIT 0x7F7F8000 /* the bits of the least float32 that rounds to infinity; NaN lies above */
+#define FLOAT16_LIMIT 0x477FF000
+
+/* Rounds to the nearest, and ties to even. Returns whether all results are finite. */
+INLINE int round_to_bfloat16(char *restrict out, const char *restrict in, Py_ssize_t count) {
+    uint32_t beyond = 0;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        uint32_t bits;
+        memcpy(&bits, in + 4 * at, 4);
+        beyond |= BFLOAT16_LIMIT - 1 - (bits & MAGNITUDE);
+        uint16_t half = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+        memcpy(out + 2 * at, &half, 2);
+    }
+    return beyond <= MAGNITUDE;
+}
+
+/* Compilers turn a loop of fixed length into vector code even at -O2. */
+INLINE int round_blocks(char *out, const char *in, Py_ssize_t count) {
+    int is_finite = 1;
+    for (; count >= 256; count -= 256, out += 2 * 256, in += 4 * 256) is_finite &= round_to_bfloat16(out, in, 256);
+    return is_finite & round_to_bfloat16(out, in, count);
+}
+
 #ifdef __x86_64__
 #include <immintrin.h>
 
-__attribute__((target("avx,f16c"))) static void round_to_halves(char *out, const char *in, Py_ssize_t count) {
-    Py_ssize_t at = 0;
-    for (; at + 8 <= count; at += 8) {
-        __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps((const float *)(in + 4 * at)), _MM_FROUND_TO_NEAREST_INT);
-        memcpy(out + 2 * at, &halves, 16);
-    }
-    for (; at < count; at++) {
-        float value;
-        memcpy(&value, in + 4 * at, 4);
-        uint16_t half = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
-        memcpy(out + 2 * at, &half, 2);
-    }
+__attribute__((target("avx2"))) static int round_blocks_avx2(char *out, const char *in, Py_ssize_t count) {
+    return round_blocks(out, in, count);
 }
 
-static int to_float16(const Py_buffer *target, const Py_buffer *source) {
-    /* Every processor with AVX2 has F16C, which older compilers cannot ask about. */
-    if (!__builtin_cpu_supports("avx2") || source->itemsize != 4 || source->len != 2 * target->len) return 0;
-    if (!PyBuffer_IsContiguous(source, 'C') || !PyBuffer_IsContiguous(target, 'C')) return 0;
-    round_to_halves(target->buf, source->buf, source->len / 4);
-    return 1;
+/* Returns the largest magnitudes so far, as bits. */
+__attribute__((target("avx2,f16c"))) INLINE __m256i round_eight(char *out, const char *in, __m256i largest) {
+    __m256i bits = _mm256_loadu_si256((const __m256i *)in);
+    _mm_storeu_si128((__m128i *)out, _mm256_cvtps_ph(_mm256_castsi256_ps(bits), _MM_FROUND_TO_NEAREST_INT));
+    return _mm256_max_epi32(largest, _mm256_and_si256(bits, _mm256_set1_epi32(MAGNITUDE)));
 }
-#else
-static int to_float16(const Py_buffer *target, const Py_buffer *source) { return 0; }
+
+__attribute__((target("avx2,f16c"))) static int round_to_float16(char *out, const char *in, Py_ssize_t count) {
+    __m256i largest = _mm256_setzero_si256();
+    for (; count >= 8; count -= 8, out += 2 * 8, in += 4 * 8) largest = round_eight(out, in, largest);
+    char last_in[4 * 8] = {0}, last_out[2 * 8];
+    memcpy(last_in, in, 4 * count);
+    largest = round_eight(last_out, last_in, largest);
+    memcpy(out, last_out, 2 * count);
+    return !_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(FLOAT16_LIMIT - 1)));
+}
 #endif
+
+static int to_float16(const Py_buffer *target, const Py_buffer *source) {
+#ifdef __x86_64__
+    /* Every processor with AVX2 has F16C, which older compilers cannot ask about. */
+    if (can_round(target, source) && __builtin_cpu_supports("avx2"))
+        return round_to_float16(target->buf, source->buf, source->len / 4);
+#endif
+    return 0;
+}
+
+static int to_bfloat16(const Py_buffer *target, const Py_buffer *source) {
+    if (!can_round(target, source)) return 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) return round_blocks_avx2(target->buf, source->buf, source->len / 4);
+#endif
+    return round_blocks(target->buf, source->buf, source->len / 4);
+}
 
 static PyObject *call(int (*kernel)(const Py_buffer *, const Py_buffer *), PyObject *arguments) {
     PyObject *into, *from;
@@ -156,10 +199,12 @@ static PyObject *call(int (*kernel)(const Py_buffer *, const Py_buffer *), PyObj
 
 static PyObject *call_transpose(PyObject *module, PyObject *arguments) { return call(transpose, arguments); }
 static PyObject *call_to_float16(PyObject *module, PyObject *arguments) { return call(to_float16, arguments); }
+static PyObject *call_to_bfloat16(PyObject *module, PyObject *arguments) { return call(to_bfloat16, arguments); }
 
 static PyMethodDef functions[] = {
     {"transpose", call_transpose, METH_VARARGS, NULL},
     {"to_float16", call_to_float16, METH_VARARGS, NULL},
+    {"to_bfloat16", call_to_bfloat16, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, functions};

@@ -14,14 +14,16 @@ from tf2torch.plan import kernels
 from tf2torch.plan.blocked_copy import contiguous
 from tf2torch.plan.expr import Expr, Unary
 
+_ROUNDERS = {"float16": kernels.to_float16, "bfloat16": kernels.to_bfloat16}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Cast(Unary):
     def compute(self, box: Box, parts: Sequence[Array]) -> Array:
         return checked_cast(contiguous(parts[0]), self.value.dtype, self.dtype)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Combine(Expr):
     """An elementwise function of tensors of one shape."""
 
@@ -45,17 +47,16 @@ def checked_cast(values: Array, old: DType, new: DType) -> Array:
     with np.errstate(all="ignore"):
         if old.kind == "float" and old.itemsize < 4:
             values = values.astype(np.float32)  # exact, and ml_dtypes cannot cast between all its types
-        fits = new.kind == "float" and (not values.size or _surely_fits(values, new))
-        if fits and new.name == "float16" and values.dtype == np.float32:
-            result = np.empty(values.shape, np.float16)
-            if kernels.to_float16(result, values):
-                return result
+        if new.name in _ROUNDERS and values.dtype == np.float32:
+            bits = np.empty(values.shape, np.uint16)
+            if _ROUNDERS[new.name](bits, values):
+                return bits.view(new.numpy)
         result = values.astype(new.numpy, copy=False)
         if new.kind != "float":
             lost = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
             if lost.any():
                 raise CheckError(f"{new} cannot hold its value {values[lost].flat[0]}. Use another dtype.")
-        elif not fits:
+        elif values.size and not _surely_fits(values, new):
             after = result.astype(np.float64)
             lost = (np.isfinite(values) & ~np.isfinite(after)) | (np.isinf(values) & ~np.isinf(after))
             if lost.any():

@@ -31,6 +31,8 @@ def aligned_bytes(nbytes: int) -> Array:
 def contiguous(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array
+    if array.size < _SMALL:
+        return array.copy()
     packed = np.empty(array.shape, array.dtype)
     copy_into(packed, array)
     return packed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 
@@ -52,9 +53,14 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 def permute(value: Expr, order: Sequence[int]) -> Expr:
     if isinstance(value, Permute):
         return permute(value.value, [value.order[axis] for axis in order])
-    if list(order) == sorted(order):
-        return value
-    return Permute(tuple(value.shape[axis] for axis in order), value.dtype, value, tuple(order))
+    shape, order = _permuted(value.shape, tuple(order))
+    return Permute(shape, value.dtype, value, order) if order else value
+
+
+@lru_cache(maxsize=1024)
+def _permuted(shape: Shape, order: tuple[int, ...]) -> tuple[Shape, tuple[int, ...]]:
+    """The order is empty if it moves nothing. Alike layers get the same tuples, which saves memory."""
+    return tuple(shape[axis] for axis in order), () if list(order) == sorted(order) else order
 
 
 def reshape(value: Expr, shape: Sequence[int]) -> Expr:

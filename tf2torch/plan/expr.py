@@ -19,7 +19,7 @@ from tf2torch.common.dtypes import Array, DType
 Needs = Sequence[tuple["Expr", Box]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Expr:
     shape: Shape
     dtype: DType
@@ -54,7 +54,7 @@ class Expr:
         return list(dict.fromkeys(tensor for value in self.inputs() for tensor in value.sources()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Source(Expr):
     tensor: Tensor
 
@@ -68,7 +68,7 @@ class Source(Expr):
         return [self.tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Constant(Expr):
     values: tuple[float, ...]  # one for all elements, or one for each
 
@@ -80,7 +80,7 @@ class Constant(Expr):
         return part
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Held(Expr):
     """Values that are in memory already."""
 
@@ -91,7 +91,7 @@ class Held(Expr):
         return np.asarray(self.values[boxes.index(box)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Recoded(Held):
     """A tensor that no output format has a type for, such as one of strings, in a type that they do have."""
 
@@ -101,9 +101,12 @@ class Recoded(Held):
         return [self.tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Unary(Expr):
     value: Expr
 
     def inputs(self) -> Sequence[Expr]:
         return (self.value,)
+
+    def sources(self) -> list[Tensor]:
+        return self.value.sources()

@@ -12,6 +12,8 @@ try:
     compiled: Any = import_module("tf2torch.plan._kernels")
 except ImportError:
     compiled = None
+if not hasattr(compiled, "to_bfloat16"):  # a checkout's build can be older than its source
+    compiled = None
 
 
 def transpose(target: Array, source: Array) -> bool:
@@ -19,5 +21,10 @@ def transpose(target: Array, source: Array) -> bool:
 
 
 def to_float16(target: Array, source: Array) -> bool:
-    """From float32, without NaN, whose payload processors treat differently."""
+    """From float32. It declines unless every result is finite, so NaN and overflow are dealt with in one place."""
     return bool(compiled and compiled.to_float16(target, source))
+
+
+def to_bfloat16(target: Array, source: Array) -> bool:
+    """The same, into 16-bit integers."""
+    return bool(compiled and compiled.to_bfloat16(target, source))

@@ -21,7 +21,7 @@ from tf2torch.plan.expr import Expr, Needs, Unary
 _GAP_BYTES, _GAP_IN_A_RUN = 1 << 20, 32 << 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Permute(Unary):
     order: tuple[int, ...]
 
@@ -32,7 +32,7 @@ class Permute(Unary):
         return parts[0].transpose(self.order)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Take(Unary):
     """Chosen positions along one axis: a slice, a flip or a selection."""
 
@@ -66,7 +66,7 @@ class Take(Unary):
         return [(start, last + 1) for start, last in zip(starts, lasts, strict=True)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Concat(Expr):
     values: tuple[Expr, ...]
     axis: int
@@ -94,7 +94,7 @@ class Concat(Expr):
         return joined
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reshape(Unary):
     """Axes merge and split in independent groups. A box asks for the smallest box around it in each."""
 

@@ -36,6 +36,8 @@ _UNNAMED_SLOT = re.compile(
     rf"training(_\d+)?/{_OPTIMIZER}/(Variable|m|v|vhat|moment|accumulator)(_\d+)*", re.IGNORECASE
 )
 _BIASED = re.compile(r".+/biased(_\d+)?")
+# Every path that the patterns for whole paths match has one of these. Most weights have none, which is quick to see.
+_MARK_OF_STATE = re.compile(r"/\.OPTIMIZER_SLOT/|_slot_|/biased|/ExponentialMovingAverage|^(?i:training)")
 
 
 def _is_weight_name(name: str) -> bool:
@@ -52,7 +54,7 @@ def role_of_lone_tensor(tensor: Tensor) -> Role:
     """The role of a tensor that nothing ties to an optimizer or to another tensor."""
     if not tensor.dtype.itemsize:
         return "other"
-    names = [name.rpartition("/")[2] for name in (tensor.path, tensor.name)]
+    names = tensor.path.rpartition("/")[2], tensor.name.rpartition("/")[2]
     if tensor.shape in ((), (1,)):
         if any(_COUNTER.fullmatch(name) for name in names):
             return "state"
@@ -120,6 +122,10 @@ def assign_roles_by_name(tensors: list[Tensor]) -> list[str]:
         if tensor.role != "weight":
             by_name.append(tensor)
             continue
+        if not _MARK_OF_STATE.search(tensor.path):
+            if extension := _extends(tensor, by_path):
+                suspects.append((tensor, *extension))
+            continue
         found = _OBJECT_SLOT.fullmatch(tensor.path) or _ADAFACTOR_SLOT.fullmatch(tensor.path)
         if found and (found[1] in by_path or found.re is _OBJECT_SLOT):
             mark_slot(tensor, found[1], found[2])
@@ -175,10 +181,11 @@ def _optimizer_scope(path: str) -> bool:
 
 def _extends(tensor: Tensor, by_path: dict[str, Tensor]) -> tuple[Tensor, str] | None:
     """The variable and the slot's name, for a key of the form `[SCOPE/]VARIABLE[/part_0]/SLOT`."""
-    *parts, slot = tensor.path.split("/")
-    candidates = [parts, parts[:-1]] if parts and _PARTITION.fullmatch(parts[-1]) else [parts]
-    for scopes in candidates:
-        for start in range(len(scopes)):
-            if owner := by_path.get("/".join(scopes[start:])):
+    scopes, _, slot = tensor.path.rpartition("/")
+    above, _, last = scopes.rpartition("/")
+    for ending in (scopes, above) if _PARTITION.fullmatch(last) else (scopes,):
+        while ending:
+            if owner := by_path.get(ending):
                 return owner, slot
+            ending = ending.partition("/")[2]
     return None

@@ -108,6 +108,7 @@ def text(data: bytes) -> str:
     return data.decode("utf-8", "backslashreplace")
 
 
+@cache
 def dtype_of(number: int) -> DType:
     name = _DTYPES.get(number) or _DTYPES.get(number - _REFERENCE_TYPES)
     return DTYPES[name] if name else DType(f"unknown_{number}", "opaque", 0)

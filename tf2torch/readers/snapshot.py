@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from io import FileIO
@@ -81,16 +81,19 @@ class PinnedStorage:
     def checksum(self) -> Any:
         return getattr(self.inner, "checksum", None)
 
-    def read(self, box: Box, out: Array) -> None:
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Within this, each file that is read is compared with the snapshot."""
         token = _expected.set(self.snapshot)
         try:
-            self.inner.read(box, out)
+            yield
         finally:
             _expected.reset(token)
 
+    def read(self, box: Box, out: Array) -> None:
+        with self.expecting():
+            self.inner.read(box, out)
+
     def verify(self) -> None:
-        token = _expected.set(self.snapshot)
-        try:
+        with self.expecting():
             self.inner.verify()
-        finally:
-            _expected.reset(token)

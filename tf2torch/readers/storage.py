@@ -16,14 +16,13 @@ from threading import Lock
 from tf2torch.checkpoint import Storage, Tensor
 from tf2torch.common import boxes
 from tf2torch.common.boxes import Box, Shape
+from tf2torch.common.crcs import Crc
 from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import SourceError
 from tf2torch.common.handles import handle
 from tf2torch.readers.snapshot import require_unchanged
 
 _CHUNK = 512 * 1024  # small enough to be checksummed while it is still in the cache
-
-Crc = Callable[[memoryview, int], int]
 
 
 @contextmanager
@@ -47,6 +46,26 @@ def read_exactly(file: FileIO, offset: int, out: memoryview) -> None:
         out = out[done:]
 
 
+def read_summed(file: FileIO, offset: int, out: memoryview, crc: Crc) -> int:
+    """Fill `out`, and return its CRC."""
+    total = 0
+    for at in range(0, len(out), _CHUNK):
+        chunk = out[at : at + _CHUNK]
+        read_exactly(file, offset + at, chunk)
+        total = crc(chunk, total)
+    return total
+
+
+def sum_range(file: FileIO, offset: int, size: int, crc: Crc, total: int = 0) -> int:
+    """Carry a CRC on over part of a file, in bounded memory."""
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
+    for at in range(0, size, _CHUNK):
+        chunk = buffer[: size - at]
+        read_exactly(file, offset + at, chunk)
+        total = crc(chunk, total)
+    return total
+
+
 def checksum_error(path: Path) -> SourceError:
     return SourceError(f"checksum mismatch: {path} is corrupt. Fetch or copy it again.")
 
@@ -67,8 +86,9 @@ class RawStorage:
             return
         raw = out.reshape(-1).view("u1").data
         with opened(self.path) as file:
-            if out.shape == self.shape:
-                self._read_checked(file, raw)
+            if self.checksum and out.shape == self.shape:
+                if read_summed(file, self.offset, raw, self.checksum[0]) != self.checksum[1]:
+                    raise checksum_error(self.path)
             else:
                 length = boxes.run_length(self.shape, box) * out.itemsize
                 for run, start in enumerate(boxes.run_starts(self.shape, box)):
@@ -81,25 +101,10 @@ class RawStorage:
     def verify(self) -> None:
         if not self.checksum:
             return
-        size, crc = prod(self.shape) * self.dtype.itemsize, 0
-        buffer = memoryview(bytearray(min(size, _CHUNK)))
+        crc, expected = self.checksum
         with opened(self.path) as file:
-            for at in range(0, size, _CHUNK):
-                chunk = buffer[: size - at]
-                read_exactly(file, self.offset + at, chunk)
-                crc = self.checksum[0](chunk, crc)
-            if crc != self.checksum[1]:
+            if sum_range(file, self.offset, prod(self.shape) * self.dtype.itemsize, crc) != expected:
                 raise checksum_error(self.path)
-
-    def _read_checked(self, file: FileIO, out: memoryview) -> None:
-        crc = 0
-        for at in range(0, len(out), _CHUNK):
-            chunk = out[at : at + _CHUNK]
-            read_exactly(file, self.offset + at, chunk)
-            if self.checksum:
-                crc = self.checksum[0](chunk, crc)
-        if self.checksum and crc != self.checksum[1]:
-            raise checksum_error(self.path)
 
 
 @dataclass(slots=True)

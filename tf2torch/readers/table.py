@@ -62,9 +62,13 @@ def block_entries(path: Path, handle: Handle) -> Iterator[tuple[bytes, bytes]]:
         raise SourceError("a block is shorter than its own restart list")
     key, at = b"", 0
     while at < end:
-        shared, at = varint(block, at, len(block))
-        fresh, at = varint(block, at, len(block))
-        length, at = varint(block, at, len(block))
+        shared, fresh, length = block[at], block[at + 1], block[at + 2]  # the restart list follows, so they exist
+        if shared | fresh | length < 0x80:
+            at += 3
+        else:
+            shared, at = varint(block, at, len(block))
+            fresh, at = varint(block, at, len(block))
+            length, at = varint(block, at, len(block))
         if shared > len(key) or at + fresh + length > end or shared + fresh > _MAX_KEY_SIZE:
             raise SourceError("an entry runs past the end of its block")
         key = key[:shared] + block[at : at + fresh]

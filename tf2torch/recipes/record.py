@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -31,8 +32,7 @@ class Axes(NamedTuple):
 
     def order(self, rank: int) -> tuple[int, ...]:
         """For each of torch's axes, the one of TensorFlow's that it is."""
-        stored, wanted = (_spelled(side, [str(axis) for axis in range(rank - 2)]) for side in self)
-        return tuple(map(stored.index, wanted))
+        return _order(self, rank)
 
     def to_torch(self, kernel: Expr) -> Expr:
         return build.permute(kernel, self.order(kernel.ndim))
@@ -41,6 +41,12 @@ class Axes(NamedTuple):
     def output_axis(self) -> int:
         """Where torch keeps the outputs."""
         return self.torch.split().index("o")
+
+
+@cache
+def _order(axes: Axes, rank: int) -> tuple[int, ...]:
+    stored, wanted = (_spelled(side, [str(axis) for axis in range(rank - 2)]) for side in axes)
+    return tuple(map(stored.index, wanted))
 
 
 def _spelled(side: str, window: list[str]) -> list[str]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tf2torch.common.boxes import volume, whole
-from tf2torch.common.errors import Tf2TorchError
 from tf2torch.mapping.splits import TensorParallel
 from tf2torch.plan import Target
 from tf2torch.readers.finding.formats import SPLITS
@@ -20,18 +19,7 @@ from tf2torch.writers.context import Context
 from tf2torch.writers.folder_changes import CONFIG, INDEX, FolderChanges
 from tf2torch.writers.shards import Shard
 
-_DEFAULT_SHARD_SIZE = 5 * 10**9
 _SPLITS_VERSION = 1
-
-
-def parse_size(given: int | str | None) -> int:
-    if given is None:
-        return _DEFAULT_SHARD_SIZE
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?\s*", str(given).upper())
-    size = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
-    if not size:
-        raise Tf2TorchError(f"--max-shard-size {given} is not a size. Write it as 500MB, 2GiB or a number of bytes.")
-    return size
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
@@ -44,9 +44,7 @@ class LaidOutFile:
         self.write_frame()
 
     def write(self, key: str, box: boxes.Box, values: Array) -> None:
-        if sys.byteorder == "big":
-            values = values.byteswap()
-        data, shape = values.reshape(-1).view("u1").data, self.values[key].shape
+        data, shape = _stored(values).reshape(-1).view("u1").data, self.values[key].shape
         if values.shape == shape:
             self.write_runs(key, [(0, data)])
             return
@@ -61,6 +59,13 @@ class LaidOutFile:
 
     def finish(self, key: str) -> None:
         pass
+
+    def write_whole(self, tensors: Mapping[str, Array]) -> None:
+        self.write_at(joined(self.whole_piece(key, _stored(values).tobytes()) for key, values in tensors.items()))
+
+    def whole_piece(self, key: str, data: bytes) -> tuple[int, bytes]:
+        """Where to write what, for a tensor that arrives in one piece."""
+        return self.offsets[key], data
 
     def write_at(self, pieces: Iterable[tuple[int, bytes | memoryview]]) -> None:
         with handle(self._path, "r+") as file:
@@ -79,6 +84,25 @@ class LaidOutFile:
             while left and (done := file.readinto(buffer[:left])):
                 left -= done
                 yield buffer[:done]
+
+
+def joined(pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    """Merge small pieces that follow one another in the file, so that they take one write."""
+    run: list[bytes] = []
+    start = end = 0
+    for offset, data in pieces:
+        if offset != end or end - start > _CHUNK:
+            if run:
+                yield start, b"".join(run)
+            run, start = [], offset
+        run.append(data)
+        end = offset + len(data)
+    if run:
+        yield start, b"".join(run)
+
+
+def _stored(values: Array) -> Array:
+    return values.byteswap() if sys.byteorder == "big" else values
 
 
 def _reserve(file: FileIO, size: int) -> None:

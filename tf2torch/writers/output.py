@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tf2torch import engine
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.distributed.team import Team
-from tf2torch.mapping.splits import TensorParallel
 from tf2torch.plan import Target
 from tf2torch.readers import journal
-from tf2torch.writers import atomic, folder
+from tf2torch.writers import atomic
 from tf2torch.writers.changes import Changes
 from tf2torch.writers.context import Context
-from tf2torch.writers.folder_changes import FolderChanges
-from tf2torch.writers.folder_job import FolderJob
 from tf2torch.writers.safetensors import SafetensorsFile
 from tf2torch.writers.staging import Staging
-from tf2torch.writers.torch_file import TorchFile
+
+# Each kind of output imports its own writer, since start-up is a good part of a migration's time.
+if TYPE_CHECKING:
+    from tf2torch.mapping.splits import TensorParallel
+    from tf2torch.writers.folder import Folder
+    from tf2torch.writers.folder_changes import FolderChanges
+    from tf2torch.writers.torch_file import TorchFile
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _MISTAKEN_SUFFIXES = {
@@ -31,6 +35,17 @@ _MISTAKEN_SUFFIXES = {
 }
 # Lightning upgrades what older versions wrote. From 2.0 on, the state dict needs no upgrade.
 _LIGHTNING_ENTRIES = {"pytorch-lightning_version": "2.0.0", "epoch": 0, "global_step": 0}
+_DEFAULT_SHARD_SIZE = 5 * 10**9
+
+
+def _parse_size(given: int | str | None) -> int:
+    if given is None:
+        return _DEFAULT_SHARD_SIZE
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?\s*", str(given).upper())
+    size = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+    if not size:
+        raise Tf2TorchError(f"--max-shard-size {given} is not a size. Write it as 500MB, 2GiB or a number of bytes.")
+    return size
 
 
 class Destination:
@@ -84,7 +99,7 @@ class Destination:
             raise Tf2TorchError("--extra adds entries beside the state dict, so it needs --wrap KEY.")
         if self.wrap in self.extra:
             raise Tf2TorchError(f"--extra has the key `{self.wrap}`, where the state dict goes. Rename one of them.")
-        self.shard_size = folder.parse_size(self.max_shard_size)
+        self.shard_size = _parse_size(self.max_shard_size)
 
     @property
     def is_lightning(self) -> bool:
@@ -110,6 +125,8 @@ class Output:
 
     @property
     def folder_changes(self) -> FolderChanges:
+        from tf2torch.writers.folder_changes import FolderChanges
+
         mappings = self.context.mappings if self.context else {"mapping.yaml": b""}
         context = mappings if self.place.with_context else None
         return FolderChanges(self.place.path, self.inputs, self.config is not None, context, self.companions)
@@ -139,23 +156,27 @@ class Output:
     def write(self, targets: Sequence[Target], force: bool, team: Team, facts: dict[str, Any]) -> list[str]:
         """Returns notes. A run that resumes this one must have the same `facts`."""
         if self.place.is_folder:
+            from tf2torch.writers.folder_job import FolderJob
+
             job = FolderJob(self._folder(targets), self.place.path, team, facts, force, self.place.resume)
             job.run()
             return job.notes
         if team.leads:
             layout = self._file(targets)
             with self.changes(force).writing() as temporary, layout.writing(temporary) as sink:
-                engine.run(targets, sink, team.tick)
+                engine.run(targets, sink, team.tick, to_file=True)
         return ["Rank 0 wrote this file alone. To share the work, name a folder with -o."] if team.size > 1 else []
 
-    def _folder(self, targets: Sequence[Target]) -> folder.Folder:
-        return folder.Folder(
-            targets, self.place.shard_size, self.parallel, self.config, self.context, self.folder_changes
-        )
+    def _folder(self, targets: Sequence[Target]) -> Folder:
+        from tf2torch.writers.folder import Folder
+
+        return Folder(targets, self.place.shard_size, self.parallel, self.config, self.context, self.folder_changes)
 
     def _file(self, targets: Sequence[Target]) -> SafetensorsFile | TorchFile:
         if self.place.is_safetensors:
             return SafetensorsFile(targets)
+        from tf2torch.writers.torch_file import TorchFile
+
         entries = _LIGHTNING_ENTRIES | self.lightning if self.place.is_lightning else {}
         wrap, state = self.optimizer or (self.place.wrap, {})
         return TorchFile(targets, wrap, {**entries, **state, **self.place.extra})

@@ -1,10 +1,12 @@
 """safetensors: the length of a JSON header, the header, then the tensors back to back."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quoted
+from math import prod
 
-from tf2torch.common.dtypes import SAFETENSORS_NAMES
+from tf2torch.common.boxes import Shape
+from tf2torch.common.dtypes import SAFETENSORS_NAMES, DType
 from tf2torch.common.errors import CheckError
 from tf2torch.plan import Target
 from tf2torch.writers.laid_out_file import LaidOutFile
@@ -19,20 +21,33 @@ class SafetensorsFile(LaidOutFile):
         super().__init__(targets, "safetensors", SAFETENSORS_NAMES)
         if _METADATA in self.values:
             raise CheckError(f"safetensors reserves the key {_METADATA}. Give that tensor another name.")
-        header: dict[str, Any] = {_METADATA: {"format": "pt"}, **dict.fromkeys(self.values)}
-        starts, end = {}, 0
+        end = 0
         # The format allows no gaps, so the widest types go first to keep every tensor aligned.
-        for key, value in sorted(self.values.items(), key=lambda item: -item[1].dtype.itemsize):
-            starts[key], end = end, end + value.nbytes
-            dtype = SAFETENSORS_NAMES[value.dtype.name]
-            header[key] = {"dtype": dtype, "shape": value.shape, "data_offsets": (starts[key], end)}
-        text = json.dumps(header, separators=(",", ":")).encode()
+        for width in sorted({value.dtype.itemsize for value in self.values.values()}, reverse=True):
+            for key, value in self.values.items():
+                if value.dtype.itemsize == width:
+                    self.offsets[key] = end
+                    end += value.nbytes
+        # Entry by entry, since nested dicts would take several times the memory of their JSON.
+        text = bytearray(f'{{"{_METADATA}":{{"format":"pt"}}'.encode())
+        for key, value in self.values.items():
+            start, (kind, nbytes) = self.offsets[key], _described(value.dtype, value.shape)
+            text += f',{quoted(key)}:{{{kind},"data_offsets":[{start},{start + nbytes}]}}'.encode()
+        text += b"}"
         text += b" " * (-(len(text) + 8) % (_PAGE if end > 256 * _PAGE else 8))
         if len(text) > _MAX_HEADER:
             raise CheckError(f"{len(targets):,} tensors are too many for one safetensors file.")
         self._header = len(text).to_bytes(8, "little") + text
-        self.offsets = {key: len(self._header) + start for key, start in starts.items()}
+        for key in self.offsets:
+            self.offsets[key] += len(self._header)
         self.size = len(self._header) + end
 
     def write_frame(self) -> None:
         self.write_at([(0, self._header)])
+
+
+@lru_cache(maxsize=1024)
+def _described(dtype: DType, shape: Shape) -> tuple[str, int]:
+    """The start of a header's entry, and the tensor's size in bytes."""
+    sizes = ",".join(map(str, shape))
+    return f'"dtype":"{SAFETENSORS_NAMES[dtype.name]}","shape":[{sizes}]', prod(shape) * dtype.itemsize

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +87,7 @@ def write(shards: Sequence[Shard], folder: Path, context: Context | None, progre
             for shard in shards:
                 sink.unfinished[shard.name] = stack.enter_context(ExitStack())
                 sink.unfinished[shard.name].enter_context(shard.file.writing(folder / shard.name))
-            engine.run(targets, sink, progress)
+            engine.run(targets, sink, progress, to_file=True)
     finally:
         for name in sink.unfinished:
             (folder / name).unlink(missing_ok=True)
@@ -104,6 +105,13 @@ class _Sink:
     def write(self, key: str, box: Box, values: Array) -> None:
         shard, target = self._places[key]
         shard.file.write(target.key, box, values)
+
+    def write_whole(self, tensors: Mapping[str, Array]) -> None:
+        for _, keys in groupby(tensors, lambda key: self._places[key][0].name):
+            own = list(keys)
+            self._places[own[0]][0].file.write_whole({self._places[key][1].key: tensors[key] for key in own})
+            for key in own:
+                self.finish(key)
 
     def finish(self, key: str) -> None:
         shard, target = self._places[key]

@@ -6,6 +6,7 @@ The pickle module insists on importing every class that it names, which would ne
 import pickle
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from tf2torch.common.boxes import Shape
@@ -62,10 +63,14 @@ def _encode(value: object) -> bytes:
         case list():
             return pickle.EMPTY_LIST + pickle.MARK + b"".join(map(_encode, value)) + pickle.APPENDS
         case dict():
-            items = b"".join(_encode(key) + _encode(item) for key, item in value.items())
-            return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+            items = bytearray(pickle.EMPTY_DICT + pickle.MARK)
+            for key, item in value.items():
+                items += _encode(key) + _encode(item)
+            items += pickle.SETITEMS
+            return bytes(items)
         case StoredTensor():
-            return _tensor(value)
+            before, after = _around_name(value.shape, value.dtype)
+            return before + _encode(value.name) + after
     raise Tf2TorchError(f"A torch file holds numbers, text, lists and dicts, not {type(value).__name__}.")
 
 
@@ -77,15 +82,17 @@ def _global(module: str, name: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-def _tensor(tensor: StoredTensor) -> bytes:
-    shape, dtype = tensor.shape, tensor.dtype
+@lru_cache(maxsize=1024)
+def _around_name(shape: Shape, dtype: DType) -> tuple[bytes, bytes]:
+    """The call that rebuilds a tensor, before and after its storage's name."""
     if dtype.name in TORCH_STORAGES:
         rebuild, kind, length, last = "v2", _global("torch", TORCH_STORAGES[dtype.name]), prod(shape), b""
     else:
         rebuild, kind = "v3", _global("torch.storage", "UntypedStorage")
         length, last = prod(shape) * dtype.itemsize, _global("torch", dtype.name)
-    storage = _tuple(_encode("storage"), kind, *map(_encode, (tensor.name, "cpu", length))) + pickle.BINPERSID
     strides = tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
     no_hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = _tuple(storage, *map(_encode, (0, shape, strides, False)), no_hooks, last)
-    return _global("torch._utils", f"_rebuild_tensor_{rebuild}") + arguments + pickle.REDUCE
+    function = _global("torch._utils", f"_rebuild_tensor_{rebuild}")
+    rest_of_storage = _encode("cpu") + _encode(length) + pickle.TUPLE + pickle.BINPERSID
+    rest_of_arguments = b"".join(map(_encode, (0, shape, strides, False))) + no_hooks + last + pickle.TUPLE
+    return function + 2 * pickle.MARK + _encode("storage") + kind, rest_of_storage + rest_of_arguments + pickle.REDUCE

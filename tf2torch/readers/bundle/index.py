@@ -58,6 +58,7 @@ class _Index:
         if b"" not in self._records:
             raise SourceError("it has no header")
         header = protos.parse("BundleHeader", self._records.pop(b""))
+        self._shapes: dict[bytes, Shape] = {}
         self._big_endian = header.endianness == 1
         self.shards = Shards(path, header.num_shards)
 
@@ -66,11 +67,18 @@ class _Index:
 
     def _tensor(self, key: bytes) -> Tensor:
         entry = protos.parse("BundleEntry", self._records[key])
-        shape, dtype = protos.shape_of(entry.shape), protos.dtype_of(entry.dtype)
+        shape, dtype = self._shape(entry.shape), protos.dtype_of(entry.dtype)
         if entry.slices:
             pieces = [self._piece(key, piece, shape, dtype) for piece in entry.slices]
             return Tensor(protos.text(key), shape, dtype, SlicedStorage(shape, pieces))
         return Tensor(protos.text(key), shape, dtype, self._storage(entry, shape, dtype))
+
+    def _shape(self, message: Any) -> Shape:
+        """Most tensors share their shape with others, so each is decoded and kept once."""
+        stored = message.SerializeToString()
+        if stored not in self._shapes:
+            self._shapes[stored] = protos.shape_of(message)
+        return self._shapes[stored]
 
     def _piece(self, key: bytes, piece: Any, shape: Shape, dtype: DType) -> tuple[Box, Storage]:
         spans = slice_spans(piece)
@@ -142,7 +150,8 @@ class Shards:
             self._files[shard] = path, path.stat().st_size if path.is_file() else None
         if end > self._needed.get(shard, -1):
             self._needed[shard] = end
-        return self._files[shard][0], self._fault(shard, end)
+        path, size = self._files[shard]
+        return path, None if size is not None and size >= end else self._fault(shard, end)
 
     def paths(self) -> list[Path]:
         return [path for path, _ in self._files.values()]

@@ -65,8 +65,8 @@ def _link(parent: Node, name: str, child: Node) -> None:
     if escaped(name) != name:
         *scopes, last = name.split("/")
         for scope in scopes:
-            parent = parent.spellings.setdefault(scope, Node())
-        parent.spellings.setdefault(last, child)
+            parent = parent.add_spelling(scope, Node())
+        parent.add_spelling(last, child)
 
 
 def _looks_like_optimizer(node: Node) -> bool:

@@ -2,20 +2,16 @@
 
 import shutil
 import tempfile
-import threading
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastcrc.crc32 import iso_hdlc as crc32
 
-from tf2torch.checkpoint import Checkpoint, SourceKind, Storage
-from tf2torch.common.boxes import Box
-from tf2torch.common.dtypes import DTYPES, Array
+from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import printable, some
 from tf2torch.readers.guards import check_expansion, explain_impostor
@@ -24,7 +20,7 @@ from tf2torch.readers.keras.hdf5 import Contents, Region, scan, scan_file
 from tf2torch.readers.keras.positional import name_tensors
 from tf2torch.readers.keras.sharded import scan_shards
 from tf2torch.readers.manifests import check_json_size, parse_json, read_json
-from tf2torch.readers.storage import RawStorage
+from tf2torch.readers.shared_checksum import CoveredStorage, SharedChecksum
 from tf2torch.readers.zips import data_offset
 
 _WEIGHTS, _SHARD_INDEX = "model.weights.h5", "model.weights.json"
@@ -133,36 +129,7 @@ def scan_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, s
 
     start = data_offset(path, member)
     contents = scan(Region(path.absolute(), start, member.file_size, str(path)), stack)
-    check = _OnceCheck(RawStorage(path.absolute(), start, (member.file_size,), DTYPES["uint8"], (crc32, member.CRC)))
+    shared = SharedChecksum(path.absolute(), start, member.file_size, crc32, member.CRC)  # HDF5 has none of its own
     for tensor in contents.tensors.values():
-        tensor.storage = _CheckedStorage(tensor.storage, check)
+        tensor.storage = CoveredStorage(tensor.storage, shared)
     return contents
-
-
-class _OnceCheck:
-    """HDF5 has no checksums, so the first read of any tensor checks the CRC of the whole member."""
-
-    def __init__(self, member: Storage) -> None:
-        self._member = member
-        self._lock = threading.Lock()
-        self._passed = False
-
-    def __call__(self) -> None:
-        with self._lock:
-            if not self._passed:
-                self._member.verify()
-                self._passed = True
-
-
-@dataclass(slots=True)
-class _CheckedStorage:
-    inner: Storage
-    check: _OnceCheck
-
-    def read(self, box: Box, out: Array) -> None:
-        self.check()
-        self.inner.read(box, out)
-
-    def verify(self) -> None:
-        self.check()
-        self.inner.verify()
