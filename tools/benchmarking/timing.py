@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 TF2TORCH = str(Path(sys.executable).with_name("tf2torch"))
 ENVIRONMENT = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+_TOUCH = "import mmap, sys; m = mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE)\n"
+_TOUCH += "if hasattr(mmap, 'MADV_HUGEPAGE'): m.madvise(mmap.MADV_HUGEPAGE)\n"
+_TOUCH += "for at in range(0, len(m), mmap.PAGESIZE): m[at] = 1"
 
 
 class Run(NamedTuple):
@@ -31,18 +34,28 @@ def measure(*command: object) -> Run:
     return Run(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 
 
-def race(commands: dict[str, list[object]], repeats: int, output: Path) -> list[Run]:
-    """The first round only warms the cache. Quick commands vary the most, so they then run three times a round.
+def touch_memory(nbytes: float) -> None:
+    """A virtual machine's host takes back free memory, and the first write to it is then many times slower.
 
-    Each round is shuffled: on a virtual machine, the price of fresh memory depends on what ran just before.
+    In a process of its own, since a child's peak memory starts from its parent's.
+    """
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    measure(sys.executable, "-S", "-c", _TOUCH, int(min(nbytes, total / 4)))
+
+
+def race(commands: dict[str, list[object]], repeats: int, output: Path, touched: float = 0) -> list[Run]:
+    """The first round only warms the cache. Each is shuffled, since a run's time depends on what ran just before.
+
+    `touched` is how many bytes of memory to touch and free before each run.
     """
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     shuffler = random.Random(0)
     for _ in range(repeats + 1):
-        turns = [name for name, done in runs.items() for _ in range(3 if done and done[0].seconds < 5 else 1)]
-        for name in shuffler.sample(turns, len(turns)):
+        for name in shuffler.sample(list(runs), len(runs)):
             output.unlink(missing_ok=True)
             os.sync()
+            if touched:
+                touch_memory(touched)
             runs[name].append(measure(*commands[name]))
     output.unlink(missing_ok=True)
     results = []
@@ -58,6 +71,12 @@ def verdict(label: str, value: float, limit: float, at_most: bool = True) -> boo
     target = f"at {'most' if at_most else 'least'} {limit:.3g}"
     print(f"  {label}: {value:.3g} (target: {target}) {'met' if met else 'MISSED'}")
     return met
+
+
+def command_of(checkout: Path) -> list[object]:
+    """The `tf2torch` command of a checkout, whichever one is installed."""
+    start = f"import sys; sys.path.insert(0, {str(checkout)!r}); from tf2torch.cli import run; run()"
+    return [sys.executable, "-c", start]
 
 
 def copying(files: list[Path], output: Path) -> list[object]:
