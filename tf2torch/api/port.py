@@ -49,6 +49,7 @@ class Port:
     unfinished: list[str] = field(default_factory=list)  # the classes whose `forward` is left to write
     is_quantized: bool = False  # the source is, and the port is its float model
     summary: str = ""
+    random_outputs: list[str] = field(default_factory=list)  # which no comparison can check
     fed_tensors: list[str] = field(default_factory=list)  # where it starts, behind features that it cannot compute
 
     def __bool__(self) -> bool:
@@ -122,6 +123,7 @@ def write_port(checkpoint: Checkpoint, folder: Path, name: str, options: Recordi
         raise Tf2TorchError(f"The model has a custom layer named {name}. Pass another --name.")
     rendering = render(translation, name, Path(checkpoint.location).name)
     result = Port(folder, notes=[*checkpoint.notes, *translation.notes], unfinished=taken)
+    result.random_outputs = translation.random_outputs
     result.is_quantized, result.fed_tensors = translation.is_quantized, translation.fed_tensors
     rendering.files[MAPPING_FILE] = _mapping(checkpoint, translation, rendering, result.notes)
     folder.mkdir(parents=True, exist_ok=True)
@@ -177,8 +179,16 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
         return
     result.report.model, result.ok = f"{result.folder / MODEL_FILE}:{name}", result.report.ok
     (draft / REPORT_FILE).write_text(result.report.as_html(), encoding="utf-8")
-    result.summary = f"Wrote {result.folder}. In that folder, `from model import load` gives the verified model."
-    if not result.ok:
+    result.summary = (
+        f"Wrote {result.folder / MODEL_FILE}. In its folder, `from model import load` gives the verified model."
+    )
+    if not result.ok and result.random_outputs:
+        _mark(draft, "UNVERIFIED: it draws random numbers, and differs from TensorFlow", "pending")
+        result.summary = (
+            f"UNVERIFIED. Wrote {result.folder}, but the model draws random numbers, which may be why it differs. "
+            "Port the parts before and after that with --output-tensor and --input-tensor."
+        )
+    elif not result.ok:
         _mark(draft, f"FAILED verification: see {REPORT_FILE}", "failed")
         weights.unlink(missing_ok=True)
         result.summary = (
@@ -238,10 +248,13 @@ def _mapping(checkpoint: Checkpoint, translation: Translation, rendering: Render
             f"is written into the code: {some((tensor.path for tensor in learned), 24)}."
         )
     outputs = translation.outputs
+    if 0 < len(random := translation.random_outputs) < len(outputs):
+        notes.append(f"The output {some(random)} depends on random numbers, and so was not compared.")
     numeric = {name: value for name, value in outputs.items() if value.dtype != "string"}
     interface = Interface(
         {name: _link(str(at), value, is_input=True) for at, (name, value) in enumerate(translation.inputs.items())},
-        {name: _link(name if len(outputs) > 1 else WHOLE, value) for name, value in numeric.items()},
+        {name: _link(name if len(outputs) > 1 else WHOLE, value) for name, value in numeric.items()}
+        | dict.fromkeys(random if len(random) < len(outputs) else (), Link(absent=True)),
     )
     proposal = Proposal(rules, ignore=[tensor.path for tensor in (*unused, *learned)])
     return f"{write_mapping(proposal, checkpoint)}\n{interface.as_yaml()}\n"

@@ -33,7 +33,7 @@ from tf2torch.codegen.weights import Fill
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.graph import Graph, Layer, Node, Operand, PartialShape, TensorType
-from tf2torch.graph.core import node_name, post_order
+from tf2torch.graph.core import index_of, node_name, post_order
 from tf2torch.graph.op_table import ASSIGNS
 from tf2torch.importers.keras.defaults import DROPS_MASKS
 from tf2torch.readers.storage import computed
@@ -53,6 +53,8 @@ class Builder:
         self.consumers = graph.consumers()
         self.holders: dict[Tensor, Value] = {}  # where the model has each weight whole
         self.copies: dict[Tensor, set[Member]] = {}
+        self.failures: dict[str, Problem] = {}  # by a name in the step that stands in for the node
+        self.random: set[str] = set()  # the variables that are drawn anew at every call
         self._general = general
         self._numbers = count(1)
         self._shared: dict[object, Member] = {}
@@ -69,32 +71,36 @@ class Builder:
             for node in _nodes_to_run(graph):
                 if f"{node.name}:0" not in self.terms:
                     self._convert_or_stand_in(node)
-            return [
-                self.terms.get(tensor) or self._stand_in(graph.type_of(tensor)) for tensor in graph.outputs.values()
-            ]
+            return [self._term_of(tensor) for tensor in graph.outputs.values()]
         finally:
             self.graph, self.terms, self.consumers = outer
 
     def _convert_or_stand_in(self, node: Node) -> None:
-        for tensor in node.inputs:
-            if tensor not in self.terms:
-                if (maker := self.graph.producer(tensor)).origin not in {p.name for p in self.translation.problems}:
-                    self._add_problem(maker, f"there is no translation of its output {tensor.rpartition(':')[2]}")
-                self.terms[tensor] = self._stand_in(self.graph.type_of(tensor))
+        operands = list(map(self._term_of, node.inputs))
         try:
             results = self.convert(node)
         except (Unsupported, ArithmeticError, LookupError, TypeError, ValueError) as error:
             is_known = isinstance(error, Unsupported)  # the others come of settings and shapes that no Keras writes
-            self._add_problem(node, str(error) if is_known else f"it is not built as expected ({error!r:.200})")
-            results = [self._stand_in(given) for given in node.types]
+            reason = str(error) if is_known else f"it is not built as expected ({error!r:.200})"
+            results = self._stand_ins(node, reason, node.types, operands)
         self.terms |= {f"{node.name}:{index}": term for index, term in enumerate(results)}
 
-    def _add_problem(self, node: Node, reason: str) -> None:
-        if (problem := Problem(node.origin, node.kind, reason)) not in self.translation.problems:
-            self.translation.problems.append(problem)
+    def _term_of(self, tensor: str) -> Term:
+        if tensor not in self.terms:
+            maker, reason = self.graph.producer(tensor), f"there is no translation of its output {index_of(tensor)}"
+            failed = [problem for problem in self.failures.values() if problem.name == maker.origin]
+            operands = [self.terms[given] for given in maker.inputs if given in self.terms]
+            types = [self.graph.type_of(tensor)]
+            (self.terms[tensor],) = self._stand_ins(maker, failed[0].reason if failed else reason, types, operands)
+        return self.terms[tensor]
 
-    def _stand_in(self, given: TensorType) -> Value:
-        return Value(self.variable(), *given)
+    def _stand_ins(self, node: Node, reason: str, types: list[TensorType], operands: list[Term]) -> list[Term]:
+        """Translation goes on, so that all problems are found at once. One counts only if its results are needed."""
+        read = [x.array.tolist() if isinstance(x, Sizes) else x for x in operands if not isinstance(x, Constant)]
+        failure, names = self.variable(), [self.variable() for _ in types]
+        self.failures[failure.id] = Problem(node.origin, node.kind, reason)
+        self.step(ast.Assign([as_code(tuple(names))], call(failure, *read)), names)
+        return [Value(name, *given) for name, given in zip(names, types, strict=True)]
 
     def convert(self, node: Node, operands: Sequence[Term] | None = None) -> list[Term]:
         """Translate a node. One that is not in the graph, such as a wrapped layer, is given its `operands`."""
@@ -372,6 +378,10 @@ class Builder:
     def output_type(self, index: int = 0) -> TensorType:
         return self.node.types[index] if index < len(self.node.types) else TensorType("")
 
+    def note(self, text: str) -> None:
+        if text not in self.translation.notes:
+            self.translation.notes.append(text)
+
     def remark(self, text: str) -> None:
         """Say what differs from TensorFlow. The layers to which it applies are listed after the text."""
         names = self.translation.left_out.setdefault(text, [])
@@ -441,11 +451,12 @@ class Builder:
             name = f"{self.node.origin}_{owned[tensor]}" if tensor in owned else tensor.name or tensor.path
             fill = Fill([weights.tensor_rule(self.checkpoint, constant, order, shape)], tensors=(tensor,))
             member = self._member(key, kind, call("torch.zeros", *(shape or [()]), **typed), name, fill)
-            member.frozen = ("",) if self.node.attrs.get("trainable") is False else ()
+            member.frozen = ("",) if constant.is_frozen or self.node.attrs.get("trainable") is False else ()
         return self._shared[key]
 
     def state(self, initial: Code, part: str = "state") -> Member:
         """What the model keeps from call to call, until its `reset_state`. `initial` may be None."""
+        self.note("The model keeps state from call to call, in `predict` too, until its `reset_state()`.")
         return self._member((self.node.origin, part), "state", initial, f"{self.node.origin}_{part}", Fill())
 
     def _member(self, key: object, kind: MemberKind, constructor: Code, name: str, fill: Fill) -> Member:

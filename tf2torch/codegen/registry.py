@@ -18,7 +18,7 @@ _Convert = TypeVar("_Convert", bound="Callable[[Builder, Any], Term | Sequence[T
 # These do not change what a layer computes, or the builder sees to them.
 _OF_ANY_LAYER = re.compile(r"name|trainable|dtype|batch_shape|\w+_(regularizer|constraint)")
 # Types, counts of operands and hints for devices.
-_OF_ANY_OP = re.compile(r"_\w+|TI?[a-z_]*|N|U|use_cudnn_on_gpu|grad_[abxy]")
+_OF_ANY_OP = re.compile(r"_\w+|TI?[a-z_]*|N|U|use_cudnn_on_gpu|grad_[abxy]|trainable|\w+_(regularizer|constraint)")
 
 
 class Unsupported(Exception):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.codegen.translate import translate
 from tf2torch.codegen.translation import Translation
+from tf2torch.common.errors import SourceError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
 from tf2torch.frontends.tensorflow.state import state_updates
@@ -18,7 +22,9 @@ from tf2torch.importers.dispatch import config_graph, layer_graph, op_graph
 from tf2torch.importers.tensorflow.examples import FEATURES_NOTE, behind_features
 from tf2torch.importers.tensorflow.graph_def import infer_types
 from tf2torch.importers.tensorflow.program import Grid, Program
-from tf2torch.readers.keras_metadata import dropout_rates
+from tf2torch.readers.keras_metadata import dropout_layers
+
+_OF_TRAINING = re.compile(r"trainable|\w+_(regularizer|constraint)")
 
 
 def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
@@ -35,8 +41,28 @@ def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Transla
             return translation
     ops = ops or op_graph(checkpoint, options)
     assert isinstance(ops, Program)
-    _restore_dropout(ops, dropout_rates(checkpoint.local) if is_saved_model else {})
-    return _from_ops(ops, checkpoint, options)
+    _restore_dropout(ops, dropout_layers(checkpoint.local) if is_saved_model else {})
+    return _from_ops(ops, checkpoint, options, listed or _listed(checkpoint))
+
+
+def _listed(checkpoint: Checkpoint) -> Graph | None:
+    with suppress(SourceError):
+        return config_graph(checkpoint, RecordingOptions())
+    return None
+
+
+def _as_configured(graph: Graph, listed: Graph | None) -> Graph:
+    """Give the layers that were found among the ops what only a config says of their training."""
+    layers = (node for node in (listed.nodes.values() if listed else ()) if isinstance(node, Layer))
+    owners = {tensor: layer.attrs for layer in layers for tensor in layer.weights.values()}
+    for node in graph.nodes.values():
+        held = node.weights.values() if isinstance(node, Layer) else [node.weight]
+        settings = next((owners[tensor] for tensor in held if tensor in owners), {})
+        taken = {key: value for key, value in settings.items() if _OF_TRAINING.fullmatch(key)}
+        if node.kind == "BatchNormalization" and "momentum" in settings:
+            taken["momentum"] = settings["momentum"]
+        node.attrs = {**node.attrs, **taken}
+    return graph
 
 
 def _lifted_with_state(program: Program) -> Graph:
@@ -58,9 +84,12 @@ def _lifted_with_state(program: Program) -> Graph:
     return graph
 
 
-def _from_ops(ops: Program, checkpoint: Checkpoint, options: RecordingOptions) -> Translation:
+def _from_ops(ops: Program, checkpoint: Checkpoint, options: RecordingOptions, listed: Graph | None) -> Translation:
     """Where a model parses tf.Example and some of its features cannot be translated, start behind those."""
-    translation = _with_notes(_lifted_with_state(ops.copy() if FEATURES_NOTE in ops.notes else ops), checkpoint)
+    lifted = _lifted_with_state(ops.copy() if FEATURES_NOTE in ops.notes else ops)
+    translation = _with_notes(_as_configured(lifted, listed), checkpoint)
+    if listed is None:
+        translation.notes.append("The source is a graph for inference, which may not show dropout or frozen layers.")
     if not translation.problems or FEATURES_NOTE not in ops.notes or options.input_tensors or options.input_shape:
         return translation
     if not (fed := behind_features(ops, {problem.name for problem in translation.problems})):
@@ -75,18 +104,18 @@ def _from_ops(ops: Program, checkpoint: Checkpoint, options: RecordingOptions) -
 
 
 def _is_from_config(graph: Graph) -> bool:
-    return any(isinstance(node, Layer) and "trainable" in node.attrs for node in graph.nodes.values())
+    return any(isinstance(node, Layer) and node.version > (0, 0) for node in graph.nodes.values())
 
 
-def _restore_dropout(program: Program, rates: dict[str, float]) -> None:
-    """In a SavedModel, Keras 2 leaves an Identity in the layer's scope, and stores the `rates` beside the graph."""
+def _restore_dropout(program: Program, stored: dict[str, tuple[str, dict[str, Any]]]) -> None:
+    """In a SavedModel, Keras 2 leaves an Identity in the layer's scope, and has its class and config `stored`."""
     for node in list(program.nodes.values()):
         *_, scope, last = ["", *node.name.split("/")]
-        name, rate = program.dropouts.get(node.name) or (scope, rates.get(scope) if last == "Identity" else None)
-        if node.kind == "Identity" and rate:
-            program.nodes[node.name] = Layer(
-                node.name, "Dropout", node.inputs, {"rate": rate}, [], node.types, origin=name
-            )
+        found = program.dropouts.get(node.name) or (stored.get(scope) if last == "Identity" else None)
+        if node.kind == "Identity" and found and found[1].get("rate"):
+            kind, config = found
+            attrs = {key: config[key] for key in ("rate", "noise_shape", "data_format") if config.get(key)}
+            program.nodes[node.name] = Layer(node.name, kind, node.inputs, attrs, [], node.types, origin=config["name"])
 
 
 def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
@@ -99,6 +128,4 @@ def _with_notes(graph: Graph, checkpoint: Checkpoint) -> Translation:
     for side in ("quantized_inputs", "quantized_outputs"):
         for name, (dtype, scales, zeros, _) in getattr(graph, side, {}).items():
             getattr(translation, side)[name] = Grid(dtype, scales[0], zeros[0] if zeros else 0)
-    if not translation.is_from_config and not any(node.kind == "Dropout" for node in graph.nodes.values()):
-        translation.notes.append("The source is a graph for inference, which shows no dropout or frozen layers.")
     return translation

@@ -62,6 +62,14 @@ def _translate(
         translation.outputs[name] = value if is_usual else builder.plain(value)
     wanted = [name for value in translation.outputs.values() for name in names_in(value.code)]
     translation.steps = needed(translation.steps, wanted)
+    read, random = set(), set(builder.random)
+    for step in translation.steps:
+        read.update(step.variables)
+        random.update(step.results if random.intersection(step.variables) else ())
+    translation.problems = list(dict.fromkeys(problem for name, problem in builder.failures.items() if name in read))
+    translation.random_outputs = [
+        name for name, x in translation.outputs.items() if random.intersection(names_in(x.code))
+    ]
     return builder
 
 

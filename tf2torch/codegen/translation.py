@@ -78,6 +78,7 @@ class Translation:
     written: set[Tensor] = field(default_factory=set)  # stored constants whose values are literals in the code
     quantized_inputs: dict[str, Grid] = field(default_factory=dict)
     quantized_outputs: dict[str, Grid] = field(default_factory=dict)
+    random_outputs: list[str] = field(default_factory=list)  # that depend on numbers drawn at every call
     is_quantized: bool = False
     aliases: dict[str, str] = field(default_factory=dict)  # of inputs that TFLite also has a tensor name for
     fed_tensors: list[str] = field(default_factory=list)  # inputs in the place of what could not be translated

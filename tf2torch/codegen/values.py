@@ -119,6 +119,7 @@ class Constant:
 
     tensor: Tensor
     is_weight: bool = False
+    is_frozen: bool = False
 
     @property
     def dtype(self) -> str:

@@ -22,6 +22,21 @@ def inline_calls(graph: Graph) -> None:
     graph.redirect(aliases)
 
 
+def inline_constant_branches(graph: Graph) -> None:
+    """Replace each If whose predicate is constant, such as a training flag, by the branch that it takes."""
+    for _ in range(_MAX_CALL_DEPTH):
+        branches = (node for node in graph.nodes.values() if "then_branch" in node.attrs)
+        truths = {node: truth for node in branches if (truth := constant_truth(graph, node.inputs[0])) is not None}
+        if not truths:
+            return
+        for node, truth in truths.items():
+            taken = node.attrs["then_branch" if truth else "else_branch"]
+            node.kind, node.inputs, node.attrs = "PartitionedCall", node.inputs[1:], {"f": taken}
+        inline_calls(graph)
+        drop_side_effects(graph)
+        graph.prune()
+
+
 def _callee(node: Node) -> str:
     return str(node.attrs["f"].name) if node.kind in CALL and "f" in node.attrs else node.kind
 

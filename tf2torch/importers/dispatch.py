@@ -12,6 +12,7 @@ from tf2torch.common.errors import SourceError, Tf2TorchError, UnknownOutputErro
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
 from tf2torch.graph import Dims, Graph, PartialShape
+from tf2torch.graph.control_flow import inline_constant_branches
 
 _DEFAULTS = RecordingOptions()
 
@@ -45,6 +46,7 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
         for described in inputs:
             placeholder = program.producer(program.inputs[described.name])
             placeholder.attrs = {**placeholder.attrs, "shape": Dims(described.shape)}
+        inline_constant_branches(program)
         infer_types(program)
     program.notes = program.all_notes()
     return program

@@ -9,6 +9,7 @@ from tf2torch.common.errors import SourceError
 from tf2torch.readers.wire import map_file
 
 Record = dict[str, Any]
+DROPOUTS = ("Dropout", "SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D")
 _NODES, _NODE_PATH, _METADATA = 1, 3, 5  # of SavedMetadata and its nodes
 _META_GRAPHS, _OBJECT_GRAPH, _USER_OBJECT, _OWN_METADATA = 2, 7, 4, 3  # from a SavedModel down to an object's record
 
@@ -46,11 +47,10 @@ def model_record(folder: Path) -> Record:
     return {}
 
 
-def dropout_rates(folder: Path) -> dict[str, float]:
-    """Of the plain Dropout layers, by their names. A name that stands for different rates is left out."""
-    rates: dict[str, set[float]] = {}
+def dropout_layers(folder: Path) -> dict[str, tuple[str, Record]]:
+    """The class and config of each, by its name. A name that stands for different ones is left out."""
+    found: dict[str, list[tuple[str, Record]]] = {}
     for record in layer_records(folder).values():
-        config = record.get("config") if record.get("class_name") == "Dropout" else None
-        if isinstance(config, dict) and isinstance(config.get("rate"), float) and not config.get("noise_shape"):
-            rates.setdefault(str(config.get("name")), set()).add(config["rate"])
-    return {name: found.pop() for name, found in rates.items() if len(found) == 1}
+        if record.get("class_name") in DROPOUTS and isinstance(config := record.get("config"), dict):
+            found.setdefault(str(config.get("name")), []).append((record["class_name"], config))
+    return {name: layers[0] for name, layers in found.items() if all(layer == layers[0] for layer in layers)}

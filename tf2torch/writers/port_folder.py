@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +10,9 @@ from itertools import count
 from pathlib import Path
 
 from tf2torch.common.errors import Tf2TorchError
+from tf2torch.common.text import some
 from tf2torch.writers import atomic
-from tf2torch.writers.changes import Changes, among
+from tf2torch.writers.changes import among
 
 MODEL_FILE, MAPPING_FILE, REPORT_FILE = "model.py", "mapping.yaml", "report.html"
 LEARNED_FILE = "preprocessing.json"
@@ -27,9 +29,11 @@ def new_port_folder(folder: Path, inputs: Sequence[Path], force: bool) -> Iterat
         paths = [folder / name for name in _FILES]
         if used := among(paths, inputs):
             raise Tf2TorchError(f"{used[0]} is an input of this run. Choose another folder with -o.")
-        changes = Changes(folder, inputs, force, paths)
-        if changes.needs_force and not force:
-            raise changes.unforced()
+        if not force and (earlier := [path.name for path in paths if os.path.lexists(path)]):
+            raise Tf2TorchError(
+                f"{folder} already holds {some(earlier)}. Pass --force to port again, which keeps a copy of code that "
+                "differs, or choose another folder with -o."
+            )
         is_new, kept = not folder.exists(), list[Path]()
         folder.mkdir(parents=True, exist_ok=True)
         (draft := atomic.beside(folder / "port")).mkdir()

@@ -75,6 +75,8 @@ def _to_torch(name: str, value: Value) -> Code:
     if value.dtype == "string":
         return code("np.array(inputs[name], object)", name=name)
     tensor = code("torch.from_numpy(np.array(inputs[name], dtype))", name=name, dtype=held_as(value.dtype))
+    if value.shape == (None, 1):  # Keras takes a vector here too
+        return method(tensor, "reshape", -1, 1)
     return method(tensor, "permute", *value.order) if value.permuted else tensor
 
 

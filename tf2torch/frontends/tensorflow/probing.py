@@ -86,7 +86,8 @@ class Prober:
         except Tf2TorchError:
             return None
         # TF1's branches are settled when a session opens, perhaps by a size.
-        return None if any(node.kind in SWITCH for node in program.nodes.values()) else program
+        # Keras 3's TimeDistributed vectorises a free length, and then gives other values than it does when called.
+        return None if any(node.kind in SWITCH or "/pfor/" in node.name for node in program.nodes.values()) else program
 
     def _data_path(self, program: Program) -> dict[str, str]:
         """The kind of each node whose values are recorded, or that works on the data."""

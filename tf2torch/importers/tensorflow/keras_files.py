@@ -77,7 +77,7 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
     try:
         with _rebuilding(config, checkpoint.location) as keras, named_as(checkpoint) as path:
             model = keras.models.load_model(path, compile=False, safe_mode=not any(_code_in(config)))
-            return _with_bin_edges(_with_masks_as_saved(model, keras, config))
+            return _with_bin_edges(_as_saved(model, keras, config))
     except Tf2TorchError:
         return rebuild(checkpoint, config, checkpoint.location)  # Keras no longer reads all that it once wrote
 
@@ -85,7 +85,7 @@ def load(checkpoint: Checkpoint, config: Config) -> Any:
 def rebuild(checkpoint: Checkpoint, config: Config, label: object) -> Any:
     """Call `refuse_code` first. Weights in other formats than Keras 3's are left to `link_variables`."""
     with _rebuilding(config, label) as keras:
-        model = _with_masks_as_saved(_deserialize(keras, config), keras, config)
+        model = _as_saved(_deserialize(keras, config), keras, config)
     if checkpoint.source_kind in SUFFIXES.keys() - {SourceKind.KERAS_HDF5} and model.built:
         try:  # Keras's own loader comes first, since it checks the names that our readers give
             with warnings.catch_warnings(), named_as(checkpoint) as path:
@@ -104,12 +104,13 @@ def _with_bin_edges(model: Any) -> Any:
     return model
 
 
-def _with_masks_as_saved(model: Any, keras: Any, config: Config) -> Any:
-    """A model from an earlier Keras 3 was trained with masks that today's would drop."""
-    if (3, 0) <= version_of(config) < DROPS_MASKS:
-        for layer in model._flatten_layers():
-            if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
-                layer.supports_masking = True
+def _as_saved(model: Any, keras: Any, config: Config) -> Any:
+    """An earlier Keras 3 trained with masks that today's would drop. And Keras 3 takes names that it cannot trace."""
+    version = version_of(config)
+    for layer in model._flatten_layers() if version >= (3, 0) else ():
+        if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional | keras.layers.TimeDistributed):
+            layer.supports_masking |= version < DROPS_MASKS
+        layer.name = re.sub(r"^[^A-Za-z0-9.]|[^A-Za-z0-9_.>-]", ".", layer.name)
     return model
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
@@ -20,6 +21,7 @@ from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFail
 from tf2torch.importers.tensorflow.runtime import keras_package, short_message, tensorflow
 from tf2torch.importers.tensorflow.saved_models import output_name
 from tf2torch.importers.tensorflow.tables import fill_live_table
+from tf2torch.readers.keras_metadata import DROPOUTS
 from tf2torch.readers.wire import in_memory
 
 
@@ -136,20 +138,20 @@ def _trace(
 
 
 @contextmanager
-def _marking_dropout(layers: list[Any]) -> Iterator[dict[str, tuple[str, float]]]:
-    """Dropout leaves no op at inference, but a port needs its place. Yields each layer's name and rate by a new op."""
-    marks: dict[str, tuple[str, float]] = {}
+def _marking_dropout(layers: list[Any]) -> Iterator[dict[str, tuple[str, dict[str, Any]]]]:
+    """Dropout leaves no op at inference, but a port needs its place. Yields each layer's class and config by op."""
+    marks: dict[str, tuple[str, dict[str, Any]]] = {}
 
     def call(layer: Any, inputs: Any, training: Any = False) -> Any:
         if training is not False and training is not None:
             return type(layer).call(layer, inputs, training=training)
         marked = tensorflow().identity(inputs)
         if tensorflow().is_symbolic_tensor(marked):
-            marks[marked.op.name] = layer.name, float(layer.rate)
+            marks[marked.op.name] = type(layer).__name__, layer.get_config()
         return marked
 
-    plain = [one for one in layers if type(one).__name__ == "Dropout" and "keras" in type(one).__module__]
-    own = {layer: vars(layer).get("call") for layer in plain if layer.noise_shape is None and layer.rate}
+    plain = [one for one in layers if type(one).__name__ in DROPOUTS and "keras" in type(one).__module__]
+    own = {layer: vars(layer).get("call") for layer in plain if layer.rate}
     for layer in own:
         vars(layer)["call"] = partial(call, layer)
     try:
@@ -164,7 +166,8 @@ def trace_function(forward: Callable[..., list[Any]], inputs: list[Input]) -> tu
     """The program, whose outputs are numbered, and TensorFlow's variables by the nodes that still need their values."""
     tf = tensorflow()
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Keras warns of its own inner layers' masks
             specs = [tf.TensorSpec(described.shape, described.dtype) for described in inputs]
             graph = tf.function(forward).get_concrete_function(*specs).graph
     except Exception as error:

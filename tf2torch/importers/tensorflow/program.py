@@ -70,7 +70,7 @@ class Program(Graph):
     runner: Runner | None = None  # if it has one, its nodes have their types and are not for a session
     layer_settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the path of a weight
     node_notes: dict[str, str] = field(default_factory=dict)  # these matter only if their node is needed
-    dropouts: dict[str, tuple[str, float]] = field(default_factory=dict)  # by the Identity that such a layer left
+    dropouts: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)  # by the Identity that each left
     trusted: bool = False  # it came from the user's own code, not from a file
     traced: Any = None  # the graph of a live model, which keeps its Python callbacks alive
     with_effects: Graph | None = None  # as it was before its assignments were dropped, if it has any
@@ -101,7 +101,10 @@ class Program(Graph):
         return self.add(Node("table", "HashTableV2", attrs=attrs))
 
     def choose_outputs(self, names: list[str]) -> None:
-        self.outputs = self.find_tensors(names)
+        """A name is that of a tensor, or else of one of the model's own outputs."""
+        own = {name: self.outputs[name] for name in names if name in self.outputs and node_name(name) not in self.nodes}
+        found = own | self.find_tensors([name for name in names if name not in own])
+        self.outputs = {name.removesuffix(":0"): found[name.removesuffix(":0")] for name in names}
 
     def find_tensors(self, names: list[str]) -> dict[str, str]:
         """The tensors that the user named, by their shortest names."""

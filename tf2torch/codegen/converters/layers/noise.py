@@ -5,7 +5,7 @@ from __future__ import annotations
 from tf2torch.codegen.builder import Builder
 from tf2torch.codegen.converters.windows import image
 from tf2torch.codegen.registry import Unsupported, layer
-from tf2torch.codegen.syntax import shortest
+from tf2torch.codegen.syntax import call, shortest, source
 from tf2torch.codegen.values import Term, Value
 from tf2torch.graph import Layer
 
@@ -41,7 +41,9 @@ def dropout(b: Builder, node: Layer) -> Value:
         if shared:
             raise Unsupported("there is no translation of a shared mask that is pinned to training")
         b.remark("These drop at inference too, as the model asks")
-        return b.each("F.dropout(x, rate, training=True)", x, rate=rate)
+        dropped = b.let(call("F.dropout", x, rate, training=True), x)
+        b.random.add(source(dropped.code))
+        return dropped
     if not shared:
         return b.each("module(x)", x, module=b.module("nn.Dropout", rate))
     if shared == list(x.order[2:]) and x.rank <= 5 and not x.order[0]:

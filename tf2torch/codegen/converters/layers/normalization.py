@@ -71,7 +71,7 @@ def batch_norm(b: Builder, node: Layer) -> Value:
     if b.mask() is not None and node.is_keras3:
         b.remark("In training, torch's batch norm counts masked steps too")
     if node.attrs.get("trainable") is False or pinned is False:
-        name, kwargs = "tf2torch.nn.FrozenBatchNorm", {"eps": kwargs["eps"]}
+        name = "tf2torch.nn.FrozenBatchNorm"
     elif pinned:
         b.remark("These use the batch's statistics at inference too, as the model asks")
         name = "tf2torch.nn.LiveBatchNorm"

@@ -143,6 +143,9 @@ def _sequence(b: Builder) -> tuple[Value, Value | None, list[Value]]:
     if b.node.kwargs.get("training") and "dropout" in repr(b.node.attrs):
         b.remark("The call is pinned to training, but the port drops only in training mode")
     x, mask = b.real(0, 3), b.mask()
+    if mask and b.node.is_keras3 and "initial_state" in b.node.kwargs and "mask" not in b.node.kwargs:
+        b.remark("As in Keras 3, a layer that is given an initial state does not see the mask")
+        mask = None
     if b.node.attrs.get("time_major"):
         x = b.value(b.op("Transpose", x, [1, 0, 2], like=TensorType(x.dtype)))
         mask = mask and b.each("x.T", mask)
@@ -180,8 +183,11 @@ def _results(b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequ
 
 @layer("SimpleRNN GRU LSTM RNN", f"cell {_CELL} {_TF1} {_LOOP}", arguments=f"{_CALL} training")
 def recurrent(b: Builder, node: Layer) -> list[Value]:
-    x, mask, initial = _sequence(b)
-    steps, last, states = _one_way(b, node, node.attrs, x, mask, initial)
+    (x, mask, initial), loop = _sequence(b), node.attrs
+    if loop["stateful"] and node.version == (0, 0):
+        b.remark("TFLite keeps a state until you reset its variables. The port starts each call from zeros in")
+        loop = {**loop, "stateful": False}
+    steps, last, states = _one_way(b, node, loop, x, mask, initial)
     is_sequence = node.attrs["return_sequences"]
     output = (method(steps, "transpose", 0, 1) if node.attrs.get("time_major") else steps) if is_sequence else last
     return _results(b, [output], states if node.attrs["return_state"] else [], is_sequence)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 from tf2torch.codegen import arithmetic
 from tf2torch.codegen.builder import Builder, torch_dtype
 from tf2torch.codegen.registry import Unsupported, op
 from tf2torch.codegen.syntax import Code, code, method, shortest
-from tf2torch.codegen.values import Constant, Order, Term, Value
+from tf2torch.codegen.values import Constant, Order, Sizes, Term, Value
 from tf2torch.graph import Node, TensorType
 from tf2torch.importers.keras.shapes import broadcast
 
@@ -48,6 +49,7 @@ _OF_TENSORS = {
     "Xdivy": "torch.where(a == 0, 0, a / b)",
     "LogAddExp": "torch.logaddexp(a, b)",
 }
+_NEUTRAL = {"Add": 0, "AddV2": 0, "Sub": 0, "Mul": 1}
 _NARROW = ("uint8", "int8", "int16")
 
 
@@ -81,6 +83,12 @@ def binary(b: Builder, node: Node) -> Value:
         terms.sort(key=lambda term: (arithmetic.is_number(term), -len(term.shape or ())))
         (x, limit), order = b.aligned(*terms)
         return _joined(b, method(x, "clamp", **{"min" if kind == "Maximum" else "max": limit}), order)
+    if kind in _NEUTRAL and isinstance(terms[0], Value) and not terms[1].shape and arithmetic.is_number(terms[1]):
+        (number,) = b.sizes(terms[1])
+        if number == _NEUTRAL[kind] and terms[0].dtype == (b.output_type().dtype or terms[1].dtype):
+            return replace(terms[0], mask=None)
+        if kind.startswith("Add") and isinstance(number, int | float) and number < 0:
+            kind, terms[1] = "Sub", Sizes.of(-number, terms[1].dtype)
     (left, right), order = b.aligned(*terms, scalars=kind in _WITH_NUMBERS)
     expression = code(_WITH_NUMBERS.get(kind) or _OF_TENSORS[kind], a=left, b=right)
     if (dtype := b.output_type().dtype) in _NARROW and kind in ("Add", "AddV2", "Sub", "Mul", "LeftShift"):

@@ -49,7 +49,7 @@ def _as_numbers(given: PartialShape | None, wanted: PartialShape) -> tuple[list[
 
 
 def _preferred(b: Builder, x: Value, rank: int) -> list[Order]:
-    wants_channels_first = rank > 3 or x.permuted or b.is_read_by("Conv", "Pool")
+    wants_channels_first = (rank > 3 or x.permuted or b.is_read_by("Conv", "Pool")) and not b.is_read_by("Dense")
     return [channels_first_order(rank), tuple(range(rank))][:: 1 if wants_channels_first else -1]
 
 

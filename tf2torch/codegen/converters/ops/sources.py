@@ -9,7 +9,7 @@ from dataclasses import replace
 from tf2torch.codegen import arithmetic
 from tf2torch.codegen.builder import Builder, torch_dtype
 from tf2torch.codegen.registry import Unsupported, op
-from tf2torch.codegen.syntax import call, code, method
+from tf2torch.codegen.syntax import call, code, method, source
 from tf2torch.codegen.translation import is_member
 from tf2torch.codegen.values import Constant, Sizes, Term, Value, held_as, static
 from tf2torch.graph import Node, TensorType
@@ -28,7 +28,7 @@ def constant(b: Builder, node: Node) -> Term:
     is_weight = tensor is node.weight and tensor.dtype.kind == "float"
     is_weight &= bool(tensor.shape) or node.kind != "Const" or FROM_VARIABLE in node.attrs
     b.translation.written.add(tensor)
-    return Constant(tensor, is_weight)
+    return Constant(tensor, is_weight, node.attrs.get("trainable") is False)
 
 
 @op("VarHandleOp Variable VariableV2", "dtype shape container shared_name allowed_devices debug_name")
@@ -129,11 +129,21 @@ def linspace(b: Builder, node: Node) -> Value:
 
 
 @op("RandomUniform RandomStandardNormal", "dtype seed seed2")
+@op("StatelessRandomUniform StatelessRandomUniformV2 StatelessRandomNormal StatelessRandomNormalV2", "dtype")
 def random(b: Builder, node: Node) -> Value:
     b.remark("These draw random numbers at every call, and torch's are not TensorFlow's")
-    name, sizes = "torch.rand" if node.kind == "RandomUniform" else "torch.randn", b.sizes(0)
-    dtype = node.attrs["dtype"].name
-    return b.result(call(name, tuple(sizes), **b.placement(dtype)), like=TensorType(dtype, static(sizes)))
+    name, sizes, dtype = "torch.rand" if "Uniform" in node.kind else "torch.randn", b.sizes(0), node.attrs["dtype"].name
+    result = b.result(call(name, tuple(sizes), **b.placement(dtype)), like=TensorType(dtype, static(sizes)))
+    b.random.add(source(result.code))
+    return result
+
+
+@op("MatrixDiagV2 MatrixDiagV3", "align")
+def diagonal(b: Builder, node: Node) -> Term:
+    x, limits = b.term(0), [b.integers(at) for at in range(1, 4)]
+    if x.shape is None or limits[0] != [0] or b.sizes(4) != [0] or {*limits[1], *limits[2]} - {-1, x.shape[-1]}:
+        raise Unsupported("there is no translation of diagonals off the main one, or of padding")
+    return b.op("MatrixDiag", x)
 
 
 @op("OneHot", "axis")
