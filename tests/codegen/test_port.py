@@ -169,3 +169,63 @@ def test_models_of_the_corpus(shared, name, tmp_path):
     result = tf2torch.port(shared / "corpus" / name, tmp_path / "net")
     assert result and result.report.ok, str(result)
     assert_tidy(tmp_path / "net")
+
+
+def test_frozen_layers_and_dropout_survive_the_tracing_of_a_lambda(rng, tmp_path):
+    import tf_keras
+
+    layers = tf_keras.layers
+    body = [
+        layers.Conv2D(3, 3, trainable=False),
+        layers.SpatialDropout2D(0.2),
+        layers.Dense(2, kernel_regularizer="l2"),
+    ]
+    model = tf_keras.Sequential([layers.Input((5, 5, 2)), layers.Lambda(lambda x: x / 255), *body])
+    randomise(model, rng).save(tmp_path / "m.h5")
+    result = tf2torch.port(tmp_path / "m.h5", tmp_path / "net", allow_code=True)
+    port = imported(tmp_path / "net")
+    assert result and "nn.Dropout2d(0.2)" in port.text and "Regularisers" in " ".join(result.notes)
+    assert [weight.requires_grad for weight in port.load().parameters()] == [False, False, True, True]
+
+
+def test_a_sampled_output_is_ported_and_not_compared(rng, tmp_path):
+    import keras
+
+    class Sample(keras.layers.Layer):
+        def call(self, mean):
+            return mean + tf.random.normal(tf.shape(mean))
+
+    mean = keras.layers.Dense(2)(given := keras.Input((3,)))
+    randomise(keras.Model(given, [mean, Sample()(mean)]), rng).export(tmp_path / "saved", verbose=False)
+    result = tf2torch.port(tmp_path / "saved", tmp_path / "net")
+    assert result and sorted(output.status for output in result.report.outputs) == ["ok", "unchecked"]
+    assert "torch.randn" in imported(tmp_path / "net").text
+
+
+def test_a_masked_encoder_and_decoder_with_odd_names(rng, tmp_path):
+    import keras
+
+    layers, inputs = keras.layers, [keras.Input((None,), dtype="int32", name=name) for name in ("class", "target")]
+    source, target = (layers.Embedding(9, 4, mask_zero=True)(ids) for ids in inputs)
+    both = layers.Bidirectional(layers.GRU(3, return_sequences=True, return_state=True), name='the "encoder"')(source)
+    decoded = layers.GRU(3, name="größe")(target, initial_state=both[1])
+    randomise(keras.Model(inputs, [*both, decoded], name="My Model"), rng).save(tmp_path / "m.keras")
+    result = tf2torch.port(tmp_path / "m.keras", tmp_path / "net")
+    assert result and result.report.ok, str(result)
+    assert_tidy(tmp_path / "net")
+
+
+def test_batch_norm_behind_a_training_flag_stays_batch_norm(rng, tmp_path):
+    from tf_keras.src.legacy_tf_layers.normalization import batch_normalization
+
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, flag = v1.placeholder("float32", (None, 4, 4, 2), "x"), v1.placeholder("bool", (), "is_training")
+        x = batch_normalization(tf.nn.conv2d(x, v1.get_variable("w", (3, 3, 2, 3)), 1, "SAME"), training=flag)
+        scores = tf.identity(tf.reduce_mean(x, [1, 2]) @ v1.get_variable("fc", (3, 2)), "scores")
+        v1.train.AdamOptimizer().minimize(tf.reduce_mean((scores - v1.placeholder("float32", (None, 2), "y")) ** 2))
+        for variable in v1.global_variables():
+            session.run(variable.assign(rng.uniform(0.5, 1.5, variable.shape).astype("float32")))
+        v1.train.Saver().save(session, str(tmp_path / "ck"))
+    result = tf2torch.port(tmp_path / "ck", tmp_path / "net")
+    assert result and "nn.BatchNorm2d" in imported(tmp_path / "net").text, str(result)

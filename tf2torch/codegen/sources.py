@@ -110,8 +110,9 @@ def _is_from_config(graph: Graph) -> bool:
 def _restore_dropout(program: Program, stored: dict[str, tuple[str, dict[str, Any]]]) -> None:
     """In a SavedModel, Keras 2 leaves an Identity in the layer's scope, and has its class and config `stored`."""
     for node in list(program.nodes.values()):
-        *_, scope, last = ["", *node.name.split("/")]
-        found = program.dropouts.get(node.name) or (stored.get(scope) if last == "Identity" else None)
+        scope, _, last = node.name.rpartition("/")
+        by_scope = stored.get(scope) or stored.get(scope.rpartition("/")[2])
+        found = program.dropouts.get(node.name) or (by_scope if last == "Identity" else None)
         if node.kind == "Identity" and found and found[1].get("rate"):
             kind, config = found
             attrs = {key: config[key] for key in ("rate", "noise_shape", "data_format") if config.get(key)}

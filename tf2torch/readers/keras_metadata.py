@@ -48,9 +48,11 @@ def model_record(folder: Path) -> Record:
 
 
 def dropout_layers(folder: Path) -> dict[str, tuple[str, Record]]:
-    """The class and config of each, by its name. A name that stands for different ones is left out."""
-    found: dict[str, list[tuple[str, Record]]] = {}
-    for record in layer_records(folder).values():
+    """The class and config of each, by its scope, and by its name alone where that is unambiguous."""
+    records, found = layer_records(folder), dict[str, list[tuple[str, Record]]]()
+    for route, record in records.items():
         if record.get("class_name") in DROPOUTS and isinstance(config := record.get("config"), dict):
-            found.setdefault(str(config.get("name")), []).append((record["class_name"], config))
-    return {name: layers[0] for name, layers in found.items() if all(layer == layers[0] for layer in layers)}
+            names = [str(records[route[:at]].get("name")) for at in range(len(route) + 1) if route[:at] in records]
+            for key in {names[-1], "/".join(names)}:
+                found.setdefault(key, []).append((record["class_name"], config))
+    return {key: layers[0] for key, layers in found.items() if all(layer == layers[0] for layer in layers)}

@@ -195,11 +195,14 @@ class Call:
         if sequence.ndim == 3 and sequence.shape[1 - time_axis] != hidden.shape[1]:  # a repair changed batch_first
             time_axis = 1 - time_axis
         steps = sequence.movedim(time_axis, 0).chunk(directions, dim=-1)
+        own = output[0].movedim(time_axis, 0).chunk(directions, dim=-1)
         for direction, half in enumerate(steps):
             end = 0 if direction else self._last_steps
             if not is_sequence:
                 half[end] = value.chunk(directions, dim=-1)[direction]
-            hidden[direction - directions] = half[end]
+            last = hidden[direction - directions]
+            is_masked = is_sequence & ~own[direction][end].any(-1, keepdim=True)  # a zeroed step keeps its state
+            last.copy_(torch.where(is_masked, last, half[end]))
         return sequence, (hidden, *state[1:]) if isinstance(state, tuple) else hidden
 
 

@@ -74,7 +74,8 @@ class _Search:
         definition = op_definition(node.kind)
         if not node.inputs or name in self._loops or node.kind in SWITCH or (definition and not definition.output_arg):
             return False
-        return str(node.attrs.get("T")) not in ("bool", "string")  # the pivot of a branch, or a summary
+        # The pivot of a branch, a summary, or what a branch keeps for its gradient.
+        return str(node.attrs.get("T")) not in ("bool", "string", "variant")
 
     def losses(self, ends: set[str]) -> set[str]:
         """The losses and metrics, with all their steps from the predictions on."""
