@@ -198,7 +198,7 @@ def test_a_sampled_output_is_ported_and_not_compared(rng, tmp_path):
     mean = keras.layers.Dense(2)(given := keras.Input((3,)))
     randomise(keras.Model(given, [mean, Sample()(mean)]), rng).export(tmp_path / "saved", verbose=False)
     result = tf2torch.port(tmp_path / "saved", tmp_path / "net")
-    assert result and sorted(output.status for output in result.report.outputs) == ["ok", "unchecked"]
+    assert result and len(result.report.outputs) == 1 and "was not compared" in " ".join(result.notes)
     assert "torch.randn" in imported(tmp_path / "net").text
 
 
