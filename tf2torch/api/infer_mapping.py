@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import CONVERTED, PathLike, opened, recorded, torch_model, working_model
 from tf2torch.api.keywords import public
 from tf2torch.api.planning import checked_plan
+from tf2torch.api.proposing import propose_mapping
 from tf2torch.api.verdicts import verified
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import with_ema
@@ -21,10 +23,8 @@ from tf2torch.frontends.torch.spec import Arguments
 from tf2torch.frontends.torch.state import describe
 from tf2torch.frontends.trace import Trace
 from tf2torch.inference.hints import Hint, parse_hints
-from tf2torch.inference.preprocessing import add_learned, pair_learned
 from tf2torch.inference.proposal import NAME, Proposal
 from tf2torch.inference.result import Inference
-from tf2torch.inference.shipped import shipped_advice
 from tf2torch.inference.writing import write_mapping
 from tf2torch.inference.writing.file_text import with_verification
 from tf2torch.mapping import Document, Parameter
@@ -131,6 +131,7 @@ def infer(
     must_run: bool = False,
     strict: bool = False,
     changes: Changes | None = None,
+    lora_alpha: float | None = None,
 ) -> Inference:
     """The model is changed. The mapping is saved before it is verified, so that no failure there loses it."""
     if (trace is not None or options.any_given) and (weights_only or model is None):
@@ -143,12 +144,13 @@ def infer(
         run = None
         if model is not None and not weights_only and (verify or port is None):
             run = stack.enter_context((recorded if must_run else _recorded_if_possible)(weights, trace, options))
+        propose = partial(propose_mapping, checkpoint, weights, model, port, hints, ema=ema, lora_alpha=lora_alpha)
         try:
-            proposal = _propose(weights, model, port, hints, run)
+            proposal, weights = propose(run)
         except NoFeedError as error:
             if must_run or trace is not None or options.any_given or checkpoint.source_kind not in CONVERTED:
                 raise
-            run, proposal = None, _propose(weights, model, port, hints, None)
+            run, (proposal, weights) = None, propose(None)
             proposal.notes.append(" ".join(str(error).splitlines()))
         proposal.notes += checkpoint.notes
         unmarked = write_mapping(proposal, weights)
@@ -175,7 +177,7 @@ def infer(
             if changes:
                 _save(result.text, replace(changes, force=True))
         elif proposal.suspects_fault:
-            result.trial = _trial(proposal, checkpoint, model, run, ema)
+            result.trial = _trial(proposal, checkpoint, weights, model, run, ema)
     return result
 
 
@@ -203,30 +205,9 @@ def _recorded_if_possible(
         yield run
 
 
-def _propose(
-    checkpoint: Checkpoint, model: nn.Module | None, port: Checkpoint | None, hints: list[Hint], run: Trace | None
-) -> Proposal:
-    if port is not None:
-        from tf2torch.inference.like import propose_like
-
-        return propose_like(checkpoint, port, hints)
-    from tf2torch.inference.conventions import propose_by_convention
-    from tf2torch.inference.matching import propose_by_dataflow, propose_by_name
-
-    assert model is not None
-    if not hints and (known := propose_by_convention(checkpoint, model, must_be_whole=run is not None)):
-        return known
-    learned, hints = pair_learned(checkpoint, model, hints)
-    if run is None:
-        proposal = propose_by_name(checkpoint, model, hints)
-    else:
-        proposal = propose_by_dataflow(checkpoint, model.eval(), hints, run)
-    add_learned(proposal, learned)
-    proposal.notes += shipped_advice(proposal, checkpoint, describe(model))
-    return proposal
-
-
-def _trial(proposal: Proposal, checkpoint: Checkpoint, model: nn.Module, run: Trace, ema: bool) -> Report | None:
+def _trial(
+    proposal: Proposal, checkpoint: Checkpoint, weights: Checkpoint, model: nn.Module, run: Trace, ema: bool
+) -> Report | None:
     """A fault in the model keeps every candidate from fitting. Verifying them in turn may name that fault."""
     choices = [question.candidates for question in proposal.questions if question.candidates]
     reports = []
@@ -234,7 +215,7 @@ def _trial(proposal: Proposal, checkpoint: Checkpoint, model: nn.Module, run: Tr
         guesses = [candidates[min(turn, len(candidates) - 1)] for candidates in choices]
         completed = replace(proposal, rules=[*proposal.rules, *guesses], questions=[])
         try:
-            text = write_mapping(completed, with_ema(checkpoint) if ema else checkpoint)
+            text = write_mapping(completed, weights)
             report = verified(parse_mapping(text, NAME), checkpoint, model, run, ema, strict=False)
         except MappingError:
             continue  # these candidates do not make a whole mapping

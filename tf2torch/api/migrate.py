@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import PathLike, opened, torch_model, working_model
+from tf2torch.api.computed import with_lora_merged
 from tf2torch.api.keywords import public
 from tf2torch.api.planning import checked_plan
 from tf2torch.api.summary import Summary, nothing_written, summarise, with_verdict
 from tf2torch.api.verdicts import Verification
 from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint.lora import lora_factors
 from tf2torch.common.dtypes import TORCH_DTYPES, DType, parse_dtype
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
@@ -63,6 +66,9 @@ def migrate(
     weights_only: bool = False,
     verify: bool = False,
     strict: bool = False,
+    lora: str = "merge",
+    lora_alpha: float | None = None,
+    adapter: PathLike | None = None,
     **recording: Any,
 ) -> Summary:
     """Write the source's weights to a file or a folder.
@@ -116,7 +122,8 @@ def migrate(
     with team.together():
         team.agree({"use of --mapping": mapping is None})
         options = RecordingOptions(**recording)
-        job = _Job(_float_dtype(dtype), ema, optimizer, dry_run, force, team, progress)
+        job = _Job(_float_dtype(dtype), ema, optimizer, dry_run, force, team, progress, lora)
+        _check_lora(lora, lora_alpha, adapter, ema, tensor_parallel)
         destination = partial(Destination, output, wrap, extra, max_shard_size, with_context, tensor_parallel, resume)
         verify = verify or strict
         if verify and weights_only:
@@ -128,8 +135,9 @@ def migrate(
                 raise Tf2TorchError("Hints serve to infer a mapping. Leave out those, or --mapping.")
             document, to_run = load_mapping(mapping), None if weights_only else model
             check = Verification(document, to_run, model_args, trace, options, ema, strict, is_demanded=verify)
-            place = destination(Path(document.name).stem)
-            with opened(source) as checkpoint:
+            place = job.checked(destination(Path(document.name).stem))
+            with _adapted(source, adapter, lora_alpha) as checkpoint:
+                document = check.document = with_lora_merged(document, checkpoint, options, lora_alpha)
                 given = files_named(model, trace, options.inputs, options.tf_model)
                 inputs = [*checkpoint.files, *document.files, *given]
                 if not place.is_folder:  # a folder's files are named only once there is a plan
@@ -148,9 +156,10 @@ def migrate(
         from tf2torch.api.one_step import OneStep, default_name
         from tf2torch.api.pretrained import pretrained_twin
         from tf2torch.inference.hints import parse_hints
+        from tf2torch.inference.shipped import kerashub_mapping
 
         ours = torch_model(None, model_args) if model is None else working_model(model, model_args)
-        with opened(source) as checkpoint:
+        with _adapted(source, adapter, lora_alpha) as checkpoint:
             inputs = [*checkpoint.files, *files_named(model, ours, trace, options.inputs, options.tf_model)]
             if ours is None:
                 twin = pretrained_twin(checkpoint)
@@ -159,7 +168,13 @@ def migrate(
                 weights_only = weights_only or not (trace or options.any_given)
             else:
                 built = ours
-            place = destination(default_name(built, model))
+            place = job.checked(destination(default_name(built, model)))
+            # KerasHub's classes are code that no file holds, so nothing could be run to infer a mapping.
+            is_kerashub = adapter or str((checkpoint.architecture or {}).get("module")).startswith("keras_hub.")
+            may_run = verify or hints or trace or options.any_given
+            if is_kerashub and not may_run and (shipped := kerashub_mapping(checkpoint, describe(built))):
+                summary = job.run(checkpoint, shipped, built, place, inputs)
+                return replace(summary, notes=(f"Used the shipped mapping {shipped.name}.", *summary.notes))
             return OneStep(checkpoint, built, place, inputs, force, dry_run).run(
                 team,
                 infer=lambda: infer(
@@ -173,6 +188,7 @@ def migrate(
                     ema=ema,
                     must_run=verify,
                     strict=strict,
+                    lora_alpha=lora_alpha,
                 ),
                 write=lambda document: job.run(checkpoint, document, built, place, [*inputs, *document.files]),
             )
@@ -189,7 +205,13 @@ class _Job:
     force: bool
     team: Team
     progress: Callable[[int, int], None] | None
+    lora: str
     pretrained: Pretrained | None = None  # if the source's own config gave the model
+
+    def checked(self, place: Destination) -> Destination:
+        if self.lora == "separate" and not place.is_folder:
+            raise Tf2TorchError(f"--lora separate writes a folder. Name one, as in -o {place.path.with_suffix('')}.")
+        return place
 
     def run(
         self,
@@ -201,9 +223,15 @@ class _Job:
     ) -> Summary:
         parameters = None if model is None else describe(model)
         plan = checked_plan(document, checkpoint, parameters, self.dtype, self.ema)
+        adapter = {}
+        if self.lora == "separate":
+            from tf2torch.writers.peft_adapter import separate_adapter
+
+            adapter = separate_adapter(plan, parameters, self.dry_run)
         if self.pretrained:
             self.pretrained.finish(plan, place.is_folder)
         output = self._output(checkpoint, document, model, plan, place, inputs)
+        output = replace(output, companions={**output.companions, **adapter})
         if parameters and place.is_safetensors and not (place.is_folder and output.config):
             plan.notes += _notes_on_ties(parameters)
         targets = list(plan.targets.values())
@@ -266,7 +294,8 @@ class _Job:
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype and self.dtype.name, "ema": self.ema}
+        lora = {} if self.lora == "merge" else {"lora": self.lora}
+        return {"dtype": self.dtype and self.dtype.name, "ema": self.ema, **lora}
 
     def _agreed_facts(
         self, checkpoint: Checkpoint, document: Document, plan: Plan, place: Destination
@@ -283,6 +312,30 @@ class _Job:
         manner = {"output": os.path.realpath(place.path), "way to run": (place.resume, self.dry_run, self.force)}
         self.team.agree(facts | manner)
         return facts
+
+
+def _check_lora(lora: str, alpha: float | None, adapter: object, ema: bool, tensor_parallel: int | None) -> None:
+    if lora not in ("merge", "separate"):
+        raise Tf2TorchError(f"--lora takes merge or separate, not {lora}.")
+    if alpha is not None and not (isinstance(alpha, int | float) and 0 < alpha < float("inf")):
+        raise Tf2TorchError(f"--lora-alpha {alpha} is not a number above 0.")
+    if adapter is not None and ema:
+        raise Tf2TorchError("--adapter belongs to the raw weights, so it cannot go with --ema.")
+    if lora == "separate" and tensor_parallel:
+        raise Tf2TorchError("--lora separate cannot go with --tensor-parallel, since PEFT loads one whole model.")
+
+
+@contextmanager
+def _adapted(source: PathLike | Checkpoint, adapter: PathLike | None, alpha: float | None) -> Iterator[Checkpoint]:
+    with opened(source) as checkpoint:
+        if alpha is not None and not lora_factors(checkpoint):
+            raise Tf2TorchError(f"{checkpoint.location} holds no LoRA factors, so --lora-alpha has no use.")
+        if adapter is None:
+            yield checkpoint
+        else:
+            from tf2torch.readers.keras.lora_file import with_adapter
+
+            yield with_adapter(checkpoint, adapter)
 
 
 def _notes_on_ties(model: Mapping[str, Parameter]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tf2torch import engine
+from tf2torch.api.computed import with_lora_merged
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.ema import ema_note, with_ema
 from tf2torch.common.dtypes import DType
@@ -24,8 +25,10 @@ def checked_plan(
     document: Document, checkpoint: Checkpoint, model: Mapping[str, Parameter] | None, dtype: DType | None, ema: bool
 ) -> Plan:
     checkpoint.require_intact()
+    checkpoint = checkpoint.uncomputed or checkpoint  # the mapping says what is computed
     if ema:
         checkpoint = with_ema(checkpoint)
+    document = with_lora_merged(document, checkpoint)
     hints = (*checkpoint.notes, *filter(None, [ema_note(checkpoint)]))
     try:
         plan = make_plan(document, checkpoint, model, dtype, hints)
@@ -67,7 +70,9 @@ def _plan_through_wrappers(
 ) -> Plan:
     """For a mapping that was written before DDP or torch.compile wrapped the model."""
     keys = {parameter.unwrapped: key for key, parameter in model.items()}
-    inner = {p.unwrapped: replace(p, tied_to=p.tied_to and model[p.tied_to].unwrapped) for p in model.values()}
+    inner = {
+        p.unwrapped: replace(p, tied_to=p.tied_to and model[p.tied_to].unwrapped, part_of=None) for p in model.values()
+    }
     plan = make_plan(document, checkpoint, inner, dtype, hints)
     plan.targets = {keys[key]: replace(target, key=keys[key]) for key, target in plan.targets.items()}
     plan.ties = [(keys[first], keys[second]) for first, second in plan.ties]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf2torch.api.arguments import PathLike, opened, recorded, require_one_recording, working_model
+from tf2torch.api.computed import with_lora_merged
 from tf2torch.api.keywords import public
 from tf2torch.api.planning import plan_to_verify
 from tf2torch.checkpoint import Checkpoint
@@ -87,7 +88,7 @@ def verify(
                 inputs += written.files
             page = Changes.to_file(Path(os.path.expanduser(html)), inputs, force)
             page.check()
-        plan = plan_to_verify(document, checkpoint, ours, ema)
+        plan = plan_to_verify(with_lora_merged(document, checkpoint, options), checkpoint, ours, ema)
         checkpoint = with_ema(checkpoint) if ema else checkpoint
         warnings = list(checkpoint.notes)
         if written is not None:

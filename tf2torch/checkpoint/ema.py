@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tf2torch.checkpoint.namespace import Node
 from tf2torch.checkpoint.view import Checkpoint
 from tf2torch.common.errors import SourceError
 from tf2torch.common.text import count, some
@@ -53,31 +52,6 @@ def with_ema(checkpoint: Checkpoint) -> Checkpoint:
     raw = [path for path, tensor in tensors.items() if tensor.role == "weight" and path not in taken]
     if raw:
         note += f" No shadow is stored for {some(raw)}: the raw values are used."
-    averaged = Checkpoint(
-        checkpoint.location,
-        checkpoint.kind,
-        tensors.values(),
-        files=checkpoint.files,
-        graph=_copy_without_tensors(next(checkpoint.namespaces())),
-        separator=checkpoint.separator,
-        notes=[*checkpoint.notes, note],
-        damage=checkpoint.damage,
-        architecture=checkpoint.architecture,
-    )
-    averaged.source_kind, averaged.local, averaged.raw = checkpoint.source_kind, checkpoint.local, checkpoint
+    averaged = checkpoint.with_tensors(tensors.values())
+    averaged.notes = [*checkpoint.notes, note]
     return averaged
-
-
-def _copy_without_tensors(root: Node) -> Node:
-    copies, pending = {root: Node()}, [root]
-    while pending:
-        node = pending.pop()
-        for child in (*node.children.values(), *node.spellings.values()):
-            if child not in copies:
-                copies[child] = Node(name=child.name)
-                pending.append(child)
-    for node, copy in copies.items():
-        copy.parent = copies.get(node.parent) if node.parent else None
-        copy.children = {name: copies[child] for name, child in node.children.items()}
-        copy.spellings = {name: copies[child] for name, child in node.spellings.items()}
-    return copies[root]

@@ -170,3 +170,18 @@ def tree_of(named: Iterable[tuple[str, Tensor]], separator: str) -> Node:
         elif node.tensor is not tensor:
             node.tensor = None
     return root
+
+
+def copy_without_tensors(root: Node) -> Node:
+    copies, pending = {root: Node()}, [root]
+    while pending:
+        node = pending.pop()
+        for child in (*node.children.values(), *node.spellings.values()):
+            if child not in copies:
+                copies[child] = Node(name=child.name)
+                pending.append(child)
+    for node, copy in copies.items():
+        copy.parent = copies.get(node.parent) if node.parent else None
+        copy.children = {name: copies[child] for name, child in node.children.items()}
+        copy.spellings = {name: copies[child] for name, child in node.spellings.items()}
+    return copies[root]

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf2torch.checkpoint.namespace import Node, lend_aliases, tree_of
+from tf2torch.checkpoint.namespace import Node, copy_without_tensors, lend_aliases, tree_of
 from tf2torch.checkpoint.optimizer import StoredOptimizer
 from tf2torch.checkpoint.source_kind import SourceKind
 from tf2torch.checkpoint.tensor import ROLES, Tensor
@@ -16,6 +16,7 @@ from tf2torch.common.errors import SourceError, UnknownPathError
 from tf2torch.common.text import did_you_mean, nearest
 
 if TYPE_CHECKING:
+    from tf2torch.checkpoint.computed import Computation
     from tf2torch.checkpoint.stated_layer import StatedLayer
 
 OWN_VALUE = ".ATTRIBUTES"
@@ -58,7 +59,9 @@ class Checkpoint(Mapping[str, Array]):
     ) -> None:
         self.location = str(location)
         self.local = Path(location)  # where it lies on this disk, even if `location` is an archive or a URL
-        self.raw: Checkpoint | None = None  # the same source before its EMA shadows were swapped in
+        self.raw: Checkpoint | None = None  # as it is stored, if this is a view with other values, such as EMA shadows
+        self.uncomputed: Checkpoint | None = None  # the view before `computations` were folded in
+        self.computations: Sequence[Computation] = ()
         self.source_kind = kind if isinstance(kind, SourceKind) else SourceKind.OTHER
         self.kind = kind.value if isinstance(kind, SourceKind) else kind  # for display only
         self.files = list(files) or [Path(location)]
@@ -142,6 +145,19 @@ class Checkpoint(Mapping[str, Array]):
 
         result: dict[str, Any] = nest(tree_of(chosen, self.separator))
         return result
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Checkpoint:
+        """A view of the same source that has these tensors under its names."""
+        graph = copy_without_tensors(next(self.namespaces()))
+        view = Checkpoint(self.location, self.kind, tensors, files=self.files, graph=graph, separator=self.separator)
+        view.source_kind, view.local, view.raw = self.source_kind, self.local, self.raw or self
+        view.notes, view.damage, view.architecture = self.notes, self.damage, self.architecture
+        view.optimizers = self.optimizers
+        return view
+
+    def spelling(self, tensor: Tensor) -> str:
+        """Its variable's name where that is enough to find it, since a path may be only a number."""
+        return tensor.name if tensor.name and self.find(tensor.name) is tensor else tensor.path
 
     def require_intact(self) -> None:
         if self.damage:

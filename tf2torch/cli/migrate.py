@@ -6,7 +6,8 @@ examples:
   tf2torch migrate ckpt/ --mapping net.yaml --model net.py:Net -o net.pt --wrap state_dict
   tf2torch migrate model.keras --mapping net.yaml --model net.py:Net --verify
   tf2torch migrate ckpt/ --mapping net.yaml --dtype bfloat16 --dry-run
-  tf2torch migrate tf_model.h5 --mapping net.yaml --model hf:config_dir -o ported/
+  tf2torch migrate transformers_dir/ -o ported/
+  tf2torch migrate export/ --model net.py:Net --lora separate -o ported/
   torchrun --standalone --nproc-per-node 4 -m tf2torch migrate ckpt/ --mapping net.yaml -o ported/ --resume
 """
 
@@ -54,6 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help=text)
     text = "verify, and fail if the pass has a condition, or leaves a layer, an output or a choice unchecked"
     parser.add_argument("--strict", action="store_true", help=text)
+    group = parser.add_argument_group("LoRA")
+    text = "merge the factors into their kernels (the default), or write a PEFT adapter into OUT/hf_adapter"
+    group.add_argument("--lora", choices=["merge", "separate"], default="merge", help=text)
+    group.add_argument(
+        "--lora-alpha", metavar="N", type=float, help="Keras' lora_alpha, where the source does not show it"
+    )
+    options.takes_path(group.add_argument("--adapter", metavar="FILE", help="KerasHub's .lora.h5 for these weights"))
     add_infer_options(parser)
 
 

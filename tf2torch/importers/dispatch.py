@@ -49,7 +49,12 @@ def op_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> G
         inline_constant_branches(program)
         infer_types(program)
     program.notes = program.all_notes()
-    return program
+    if not checkpoint.computations:
+        return program
+
+    from tf2torch.graph.computed import fold_computed
+
+    return fold_computed(program, checkpoint)
 
 
 def layer_graph(checkpoint: Checkpoint, options: RecordingOptions = _DEFAULTS) -> Graph:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import MappingError
 from tf2torch.common.text import some
 from tf2torch.inference.proposal import Proposal, flat_document
 from tf2torch.mapping import Parameter, load_mapping, make_plan
-from tf2torch.mapping.document import Rule
+from tf2torch.mapping.document import Document, Rule
 from tf2torch.mapping.loading import shipped_mappings
 from tf2torch.mapping.planner import recognises
 
@@ -34,6 +35,15 @@ def shipped_advice(proposal: Proposal, checkpoint: Checkpoint, model: Mapping[st
             advice += f" Prefer it: it reorders the channels of {some(reordered)}, which no dataflow can show."
         yield advice
         return
+
+
+def kerashub_mapping(checkpoint: Checkpoint, model: Mapping[str, Parameter]) -> Document | None:
+    """The shipped mapping for a KerasHub backbone that fits both sides, if there is one."""
+    for path in (path for name, path in shipped_mappings().items() if name.startswith("kerashub-")):
+        with suppress(MappingError):
+            make_plan(document := load_mapping(path), checkpoint, model)
+            return document
+    return None
 
 
 def _reorders(rule: Rule) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tf2torch.checkpoint.computed import Computation
 from tf2torch.mapping.ops import Step
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem
@@ -64,6 +65,7 @@ class Document:
     ignore: list[Pattern] = field(default_factory=list)
     undecided: list[str] = field(default_factory=list)  # targets that need a rule before anything is migrated
     keep: list[str] = field(default_factory=list)  # globs of keys that take the torch model's own values
+    computed: dict[str, Computation] = field(default_factory=dict)
     tables: dict[str, dict[str, str]] = field(default_factory=dict)
     numberings: dict[str, Pattern] = field(default_factory=dict)  # become tables once the source is known
     blocks: dict[str, list[Rule]] = field(default_factory=dict)
@@ -87,6 +89,7 @@ class Document:
         self.ignore += other.ignore
         self.undecided += other.undecided
         self.keep += other.keep
+        self.computed |= other.computed
         self.tables |= other.tables
         self.numberings = {name: kept for name, kept in self.numberings.items() if name not in other.tables}
         self.numberings |= other.numberings

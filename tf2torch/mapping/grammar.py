@@ -21,6 +21,7 @@ from tf2torch.common.specs import (
     Schema,
     Value,
 )
+from tf2torch.mapping.computed_grammar import COMPUTATION, read_computation
 from tf2torch.mapping.document import VERSION, Document, Layout, Rule, Split
 from tf2torch.mapping.interface_grammar import INTERFACE, read_interface
 from tf2torch.mapping.ops import DTYPE, OPS, Step
@@ -101,6 +102,7 @@ _FILE = Record(
         "ignore": _PATTERNS,
         "undecided": ListOf(TEXT, or_one=True),
         "keep": ListOf(TEXT, or_one=True),
+        "computed": DictOf(Later(COMPUTATION.schema())),
         "tables": DictOf(DictOf(TEXT)),
         "numberings": DictOf(specs.text(Pattern)),
         "blocks": DictOf(_RULES),
@@ -118,6 +120,7 @@ _FILE = Record(
         "ignore": "Weights left behind on purpose. * matches within a segment and ** across.",
         "undecided": "Torch modules or tensors that still need a rule. Nothing is migrated until each has one.",
         "keep": "Torch keys, such as masks and fixed tables, that take the model's own values. * matches anything.",
+        "computed": "Weights that TensorFlow computes at run time, by their paths. Rules see the result.",
         "tables": "Lookup tables for captures, used as {table[name]}.",
         "numberings": "Tables made from the source: what a pattern captures, numbered from 0 in natural order.",
         "blocks": "Reusable lists of rules. A block may use itself.",
@@ -190,6 +193,11 @@ class Reader:
         document.numberings = fields.get("numberings", {})
         document.blocks = {name: self._rules(rules) for name, rules in fields.get("blocks", {}).items()}
         document.rules = self._rules(fields.get("rules", []))
+        for path, value in fields.get("computed", {}).items():
+            try:
+                document.computed[path] = read_computation(path, value)
+            except Malformed as error:
+                self.note(error)
         for glob, value in fields.get("tensor_parallel", {}).items():
             try:
                 document.splits.append(_split(glob, value, self._where(value)))

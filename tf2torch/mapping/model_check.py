@@ -18,6 +18,20 @@ _SUGGESTED = 3
 
 
 @dataclass(frozen=True)
+class PartOf:
+    """A tensor from which torch computes what would be `key` in a plain layer."""
+
+    key: str
+    shape: Shape
+    kind: str  # weight norm, spectral norm or LoRA
+    role: str
+    axis: int | None = None  # that a norm keeps
+    rank: int = 0
+    scale: float = 1
+    is_turned: bool = False  # a LoRA factor is stored transposed
+
+
+@dataclass(frozen=True)
 class Parameter:
     """One entry of a model's state dict."""
 
@@ -29,6 +43,8 @@ class Parameter:
     takes_any_size: bool = False  # as a vocabulary does
     unwrapped: str = ""  # its key without the names that wrappers add, if the model has any
     read: Callable[[], Array] | None = field(default=None, compare=False)  # None if it has no values
+    part_of: PartOf | None = None
+    lora_kind: str = ""  # how PEFT would adapt its module: linear, conv, embedding or turned
 
 
 def check_model(plan: Plan, model: Mapping[str, Parameter], where: str, excused: Sequence[str]) -> list[Problem]:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import islice
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.computed import computed_notes, computed_storage, with_computed
 from tf2torch.common.dtypes import DType
 from tf2torch.common.text import count, group_paths, natural_key, some
 from tf2torch.mapping.document import Document, Layout
 from tf2torch.mapping.keeping import keep_own_values
 from tf2torch.mapping.model_check import Parameter, check_model
+from tf2torch.mapping.parametrisations import fill_parametrisations
 from tf2torch.mapping.patterns import Pattern
 from tf2torch.mapping.problems import Problem, malformed, mapping_error
 from tf2torch.mapping.resolver import Resolver, Scope
@@ -33,6 +35,7 @@ def make_plan(
 ) -> Plan:
     """Raises one MappingError with all that is wrong. `hints` about the source are added to it."""
     plan = Plan()
+    checkpoint = with_computed(checkpoint, document.computed.values())
     try:
         document = _with_numberings(document, checkpoint)
         resolver = Resolver(checkpoint, document.tables)
@@ -56,9 +59,11 @@ def make_plan(
     problems = [*document.problems, *outcome.problems, *_collect_targets(outcome, plan), *_counted_twice(plan)]
 
     used = {tensor for target in plan.targets.values() for tensor in target.value.sources()}
+    problems += _folded_twice(document, used)
+    folded = {part.path for storage in map(computed_storage, used) if storage for part in storage.parts}
     left_over, attempted = [], set(outcome.attempted)
     for tensor in checkpoint.tensors.values():
-        if tensor in used:
+        if tensor in used or tensor.path in folded:
             plan.mapped.append(tensor)
         elif tensor.role != "weight":
             plan.set_aside.append(tensor)
@@ -74,12 +79,15 @@ def make_plan(
     problems += keep_own_values(plan, document, model)
     if model is not None:
         biases.supply_zeros(plan, model)
-        problems += check_model(plan, model, document.name, [*outcome.attempted_keys, *undecided])
+        misfits, unwritten = fill_parametrisations(plan, model)
+        problems += misfits + check_model(plan, model, document.name, [*outcome.attempted_keys, *undecided, *unwritten])
     if not problems and not plan.targets:
         problems.append(Problem(document.name, ("no rule writes anything, so the output would be empty.",)))
     if problems:
         raise mapping_error(problems, hints)
 
+    whole = (target.value for target in plan.targets.values() if target.plain is None)
+    plan.notes += computed_notes(dict.fromkeys(tensor for value in whole for tensor in value.sources()))
     plan.notes += walker.ambiguities()
     if learned := [t.path for t in plan.set_aside if t.role == "preprocessing" and t not in ignored]:
         plan.notes.append(
@@ -102,6 +110,20 @@ def make_plan(
                 target, value=build.cast(target.value, dtype), steps=(*target.steps, f"cast: {dtype}")
             )
     return plan
+
+
+def taken_and_ignored(document: Document, checkpoint: Checkpoint) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors that the mapping speaks of, whatever else is wrong with it."""
+    try:
+        document = _with_numberings(document, checkpoint)
+        resolver = Resolver(checkpoint, document.tables)
+        layout = _choose_layout(document, resolver, ())
+        ignored = {t for pattern in document.ignore + layout.ignore for t in resolver.tensors(pattern)}
+    except CaptureError:
+        return set(), set()
+    outcome = RuleWalker(document, resolver).walk(layout.rules + document.rules)
+    taken = {tensor for target in outcome.targets + outcome.overrides for tensor in target.value.sources()}
+    return taken | set(outcome.attempted), ignored
 
 
 def recognises(document: Document, checkpoint: Checkpoint) -> bool:
@@ -174,6 +196,17 @@ def _counted_twice(plan: Plan) -> list[Problem]:
         for t in plan.targets.values()
         for tensor in t.value.sources()
         if (fold := absorbed.get(tensor)) and not (t.remarks and tensor in t.remarks.absorbed)
+    ]
+
+
+def _folded_twice(document: Document, used: set[Tensor]) -> list[Problem]:
+    paths = {tensor.path for tensor in used}
+    fix = "Remove its rule, or that entry of `computed`."
+    return [
+        Problem(document.name, (f"{part.path} is written by a rule, and also folded into {storage.how.weight}.", fix))
+        for storage in filter(None, map(computed_storage, used))
+        for part in storage.parts
+        if part.path in paths
     ]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tf2torch.checkpoint import Checkpoint, Tensor
+from tf2torch.checkpoint.computed import computed_storage
 from tf2torch.common.dtypes import DTYPES
 from tf2torch.common.errors import MappingError, SourceError, Tf2TorchError
 from tf2torch.common.text import count, some
@@ -95,7 +96,12 @@ def plan_transfer(
     parameters = set(model.parameters())
     for key, tensor in model.state_dict(keep_vars=True).items():
         if key in plan.targets and tensor in parameters:
-            targets.setdefault(tensor, []).append(plan.targets[key])
+            targets.setdefault(tensor, []).append(target := plan.targets[key])
+            if target.plain is not None or any(map(computed_storage, target.value.sources())):
+                fault = "is computed from other weights on one side, so the stored optimizer state is not its own."
+                raise _refusal(
+                    target, fault, "Start a new optimizer, or map each stored weight to a parameter as it is"
+                )
     members = {n: [p for p in group["params"] if p in targets] for n, group in enumerate(optimizer.param_groups)}
     given = {n: plain_settings(optimizer.param_groups[n]) for n in members if members[n]}
     if not given:

@@ -27,6 +27,7 @@ class Target:
     source: str = ""  # the path that the rule matched
     supplied: bool = False  # a neutral value that a recipe adds because torch usually wants it
     remarks: Remarks | None = None
+    plain: Expr | None = None  # the weight that torch computes, if this is only a part of it, as in weight norm
 
     @property
     def origin(self) -> str:

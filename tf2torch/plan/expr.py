@@ -110,3 +110,21 @@ class Unary(Expr):
 
     def sources(self) -> list[Tensor]:
         return self.value.sources()
+
+
+@dataclass(frozen=True)
+class Derived(Expr):
+    """Any function of whole tensors, computed in float64. It is for small results, since each box computes all."""
+
+    values: tuple[Expr, ...]
+    function: Callable[..., Array]
+
+    def inputs(self) -> Sequence[Expr]:
+        return self.values
+
+    def needs(self, box: Box) -> Needs:
+        return [(value, boxes.whole(value.shape)) for value in self.values]
+
+    def compute(self, box: Box, parts: Sequence[Array]) -> Array:
+        result = np.reshape(self.function(*(part.astype(np.float64) for part in parts)), self.shape)
+        return np.asarray(result[boxes.index(box)]).astype(self.dtype.numpy)

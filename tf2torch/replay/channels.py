@@ -6,16 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
 from tf2torch.checkpoint import Tensor
 from tf2torch.common import boxes
 from tf2torch.common.dtypes import Array
-from tf2torch.plan.arithmetic import Cast, Combine
-from tf2torch.plan.expr import Constant, Expr, Source
+from tf2torch.plan.expr import Expr
 from tf2torch.plan.layout import Concat, Take
-
-_SOURCE_STEP = 1 << 48  # an element's origin is its source's number times this, plus its flat index
+from tf2torch.plan.origins import SOURCE_STEP, origins_of
 
 
 @dataclass(frozen=True)
@@ -36,14 +32,14 @@ def output_parts(values: Sequence[Expr], axis: int, transposed: bool) -> list[Ch
     aligned = [main, *(value for value in values[1:] if value.shape == (main.shape[axis],))]
     origins = [_origins_along(value, axis if value is main else 0, sources) for value in aligned]
     groups: dict[tuple[int, ...], list[int]] = {}
-    for position, numbers in enumerate(zip(*((origin // _SOURCE_STEP).tolist() for origin in origins), strict=True)):
+    for position, numbers in enumerate(zip(*((origin // SOURCE_STEP).tolist() for origin in origins), strict=True)):
         groups.setdefault(numbers, []).append(position)
     everywhere = {tensor.path for tensor in sources} if len(groups) == 1 else set()
     parts = []
     for numbers, positions in groups.items():
         if numbers[0] < 0:
             continue  # padding, which TensorFlow does not have
-        channels = _output_channels(origins[0][positions] % _SOURCE_STEP, sources[numbers[0]], transposed)
+        channels = _output_channels(origins[0][positions] % SOURCE_STEP, sources[numbers[0]], transposed)
         if channels is None:
             return None
         paths = everywhere | {sources[number].path for number in numbers if number >= 0}
@@ -89,17 +85,4 @@ def _output_channels(flat: Array, source: Tensor, transposed: bool) -> list[int]
 
 def _origins_along(value: Expr, axis: int, sources: list[Tensor]) -> Array:
     box = boxes.with_axis(tuple((0, 1) for _ in value.shape), axis, 0, value.shape[axis])
-    return _origins(value, box, sources).reshape(-1)
-
-
-def _origins(value: Expr, box: boxes.Box, sources: list[Tensor]) -> Array:
-    """Run the mapping's own ops on element numbers in place of values."""
-    if isinstance(value, Source):
-        grids = np.ix_(*(np.arange(start, stop) for start, stop in box))
-        flat = sum(grid * prod(value.shape[axis + 1 :]) for axis, grid in enumerate(grids))
-        return np.asarray(flat + sources.index(value.tensor) * _SOURCE_STEP)
-    if isinstance(value, Constant):
-        return np.full(boxes.extents(box), -1)
-    if isinstance(value, Cast | Combine):
-        return _origins(value.inputs()[0], box, sources)
-    return value.compute(box, [_origins(inner, part, sources) for inner, part in value.needs(box)])
+    return origins_of(value, box, sources).reshape(-1)

@@ -42,7 +42,7 @@ class Subject:
 def running(model: nn.Module, checkpoint: Checkpoint, trace: Trace) -> Iterator[Subject]:
     """Both models, ready to be run against each other, with no layer paired yet."""
     parameter = next((p for p in model.parameters() if p.is_floating_point()), torch.zeros(()))
-    flow = Flow(trace, _link_trace(trace, checkpoint), parameter.device)
+    flow = Flow(trace, _link_trace(trace, checkpoint.uncomputed or checkpoint), parameter.device)
     with torch.no_grad(), _exact_arithmetic(), torch.random.fork_rng(devices=[]):
         yield Subject(model, flow, _epsilon(parameter.dtype, trace))
 

@@ -22,6 +22,8 @@ from tf2torch.replay.measure import arrangements, tensors_in, usual_arrangement
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _LIMITS = {"Relu": (0, math.inf), "Relu6": (0, 6)}
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# Submodules whose tensors only make up the weight of the layer around them.
+_WEIGHT_HOLDERS = ("parametrizations", "base_layer", "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 _LOOKS_UP = Ops(LOOKS_UP_ROWS, CONTRACTS)  # a product with one-hot rows is a lookup too
 
 
@@ -56,7 +58,7 @@ class MappedModule:
 
     @property
     def paths(self) -> frozenset[str]:
-        return frozenset(tensor.path for target in self.targets.values() for tensor in target.value.sources())
+        return frozenset(tensor.path for t in self.targets.values() for tensor in (t.plain or t.value).sources())
 
     @property
     def source(self) -> str:
@@ -200,7 +202,7 @@ def find_units(model: nn.Module, targets: Mapping[str, Target], flow: Flow) -> l
 
 def locate(unit: MappedModule, flow: Flow) -> MappedModule:
     """The unit with its channels and its uses in the trace, as its targets imply them."""
-    module, values = unit.module, [t.value for t in unit.targets.values() if t.value.sources()]
+    module, values = unit.module, [t.plain or t.value for t in unit.targets.values() if t.value.sources()]
     parts = inputs = None
     traits = traits_of(module)
     if not traits.is_recurrent and not traits.is_compound:
@@ -226,7 +228,7 @@ def _owner(key: str, modules: Mapping[str, nn.Module]) -> str:
     segments = key.split(".")[:-1]
     for depth in range(len(segments)):
         name = ".".join(segments[:depth])
-        if traits_of(modules.get(name)).is_compound or segments[depth] == "parametrizations":
+        if traits_of(modules.get(name)).is_compound or segments[depth] in _WEIGHT_HOLDERS:
             return name
     name = ".".join(segments)
     while name and (name not in modules or isinstance(modules[name], nn.ParameterList | nn.ParameterDict)):

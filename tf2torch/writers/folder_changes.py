@@ -19,6 +19,7 @@ from tf2torch.writers.changes import Changes, among
 from tf2torch.writers.context import digest
 
 INDEX, CONFIG = "model.safetensors.index.json", "config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "hf_adapter/adapter_config.json", "hf_adapter/adapter_model.safetensors"
 SHARD = re.compile(r"(model|(model|rank)-\d{5,}-of-\d{5,})\.safetensors")
 _MAPPING_COPY = re.compile(r"(mapping|included-\d+)\.yaml")
 
@@ -71,6 +72,12 @@ class FolderChanges:
         theirs = [path for path, is_ours in replaceable.items() if os.path.lexists(path) and not is_ours]
         spare = [context / name for name in unedited if name not in (self.mappings or ())]
         stale = [*earlier, *(path for path in spare if not among([path], self.inputs))]
+        adapter = [path for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if (path := self.weights / name).is_file()]
+        settings = _json_in(self.weights / ADAPTER_CONFIG)
+        if settings and "base_model_name_or_path" not in settings:  # PEFT always writes that, and we never do
+            stale += adapter  # beside merged weights it would be applied a second time
+        else:
+            theirs += [path for path in adapter if path in written]
         if record:
             stale.append(context / RECORD)
         removed = [path for path in stale if path not in written]

@@ -17,7 +17,7 @@ from tf2torch.readers.journal import JOURNAL, LOCK, NEW, OLD
 from tf2torch.readers.migration_record import CONTEXT, WEIGHTS
 from tf2torch.writers import atomic
 from tf2torch.writers.changes import Changes
-from tf2torch.writers.folder_changes import INDEX, SHARD
+from tf2torch.writers.folder_changes import ADAPTER_CONFIG, INDEX, SHARD
 
 _OUR_NAMES = {LOCK, NEW, OLD, JOURNAL, "journal.new", "progress.json", "progress.new"}
 
@@ -82,7 +82,11 @@ class Staging:
             return [path.as_posix() for path in sorted(relative, key=_turn) if self.final / path not in kept]
 
         self._exchange(names([*changes.replaced, *changes.removed])[::-1], names(changes.written))
-        for emptied in {path.parent.name for path in changes.removed} & {WEIGHTS, CONTEXT}:
+        for emptied in {path.parent.name for path in changes.removed} & {
+            WEIGHTS,
+            CONTEXT,
+            Path(ADAPTER_CONFIG).parent.name,
+        }:
             with suppress(OSError):
                 (self.final / emptied).rmdir()
 

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from tf2torch.common.dtypes import DTYPES, Array, DType
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.extras import require
 from tf2torch.frontends.torch.dtensors import is_sharded, local
+from tf2torch.frontends.torch.parametrisations import parts_in
 from tf2torch.mapping import Parameter
 from tf2torch.readers.storage import UnreadableStorage
 
@@ -40,6 +42,8 @@ def describe(model: torch.nn.Module) -> dict[str, Parameter]:
     settings = {as_in_state(name): _settings(module) for name, module in model.named_modules(remove_duplicate=False)}
     unwrapped = unwrapped_keys(model, state)
     resizable = resizable_modules(model)
+    parts = {as_in_state(key): replace(part, key=as_in_state(part.key)) for key, part in parts_in(model).items()}
+    kinds = {as_in_state(name): _lora_kind(module) for name, module in model.named_modules(remove_duplicate=False)}
     trained = set(map(id, model.parameters()))
     for key, tensor in state.items():
         # The storage object, not its address: on the meta device every address is zero.
@@ -57,6 +61,8 @@ def describe(model: torch.nn.Module) -> dict[str, Parameter]:
             takes_any_size=key.rpartition(".")[0] in resizable,
             unwrapped=unwrapped.get(key, ""),
             read=None if tensor.is_meta else partial(to_numpy, tensor, dtype),
+            part_of=parts.get(key),
+            lora_kind=kinds.get(key.rpartition(".")[0], ""),
         )
     return parameters
 
@@ -79,6 +85,20 @@ def _settings(module: torch.nn.Module) -> dict[str, object]:
     if isinstance(module, nn.MultiheadAttention):
         return {"num_heads": module.num_heads}
     return {"transposed": module.transposed} if isinstance(module, nn.modules.conv._ConvNd) else {}
+
+
+def _lora_kind(module: torch.nn.Module) -> str:
+    from torch import nn
+
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return "conv" if module.groups == 1 else ""
+    if isinstance(module, nn.Linear | nn.MultiheadAttention):
+        return "linear"
+    if isinstance(module, nn.Embedding):
+        return "embedding"
+    return (
+        "turned" if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D") else ""
+    )
 
 
 def as_listing(model: torch.nn.Module, label: str) -> Checkpoint:

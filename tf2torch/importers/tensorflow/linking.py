@@ -9,6 +9,7 @@ import numpy as np
 from tf2torch.checkpoint import Checkpoint, Node, SourceKind, Tensor
 from tf2torch.checkpoint.aliases import escaped
 from tf2torch.checkpoint.layouts import mirrored_axes
+from tf2torch.checkpoint.lora import is_lora_factor, lora_factors
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import count, some
 from tf2torch.importers.tensorflow.by_value import Live, has_value, link_by_value
@@ -49,6 +50,8 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
         else:
             wanted[name] = Live(variable, owners.get(_key(variable)))
     stored = checkpoint.raw or checkpoint  # a loaded model holds the raw values, not their averages
+    if not lora_factors(stored):
+        wanted = _without_merged_lora(program, wanted)
     walked = _link_by_structure(stored, model, wanted)
     links, notes = link_by_value(stored, wanted, walked)
     converted = link_converted(stored, wanted, links)
@@ -75,6 +78,15 @@ def link_variables(program: Program, checkpoint: Checkpoint, model: Any, variabl
         if name in converted:
             node.value = computed(tensor.path, converted[name].shape, node.attrs["dtype"], converted[name].copy)
         program.layer_settings[tensor.path] = layer_settings(getattr(live.layer, "__dict__", {}).get)
+
+
+def _without_merged_lora(program: Program, wanted: dict[str, Live]) -> dict[str, Live]:
+    """Keras saves a kernel with its LoRA merged and stores no factors, so these must add nothing."""
+    factors = [name for name, live in wanted.items() if is_lora_factor(live.label)]
+    for name in factors:
+        node, shape = program.nodes[name], tuple(wanted[name].variable.shape)
+        node.value = computed(name, shape, node.attrs["dtype"], np.zeros(shape, node.attrs["dtype"].numpy).copy)
+    return {name: live for name, live in wanted.items() if name not in factors}
 
 
 def _key(variable: Any) -> int:

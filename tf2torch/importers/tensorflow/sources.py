@@ -29,6 +29,7 @@ def find_model(
     checkpoint: Checkpoint, options: RecordingOptions, inputs_are_named: bool = False
 ) -> Callable[[], Model]:
     """What needs no TensorFlow is refused here, before the wait for its import."""
+    checkpoint = checkpoint.uncomputed or checkpoint  # the model does that computing itself
     kind, place = checkpoint.source_kind, checkpoint.local
     if options.tf_model_args is not None and options.tf_model is None:
         raise Tf2TorchError("--tf-model-args needs --tf-model.")

@@ -40,7 +40,7 @@ def write_mapping(proposal: Proposal, checkpoint: Checkpoint) -> str:
     # Rules that fail are left flat, so that `migrate` points at the very line.
     flat_body = Body([escaped(rule) for rule in proposal.rules])
     for body in [flat_body] if wanted.problems else chain(_folded_bodies(proposal, checkpoint), [flat_body]):
-        text = file_text(proposal, body, ignore, suggested)
+        text = file_text(proposal, body, ignore, suggested, checkpoint.computations)
         if meaning_of(parse_mapping(text, NAME), checkpoint) == wanted:
             return text
     raise MappingError("A name in the source or the model cannot be written in a mapping. Rename that layer.")

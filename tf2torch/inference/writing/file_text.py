@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tf2torch.checkpoint.computed import Computation
 from tf2torch.inference.proposal import FlatRule, Proposal, Question, escaped
+from tf2torch.mapping.computed_grammar import as_section
 from tf2torch.mapping.document import VERSION
 
 WIDTH = 120
@@ -81,10 +83,13 @@ class Body:
     tables: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
-def file_text(proposal: Proposal, body: Body, ignore: list[str], left_over: list[str]) -> str:
+def file_text(
+    proposal: Proposal, body: Body, ignore: list[str], left_over: list[str], computed: Iterable[Computation] = ()
+) -> str:
     sections = [
         [*comment(proposal.notes), f"version: {VERSION}"],
         _undecided(proposal.questions),
+        _computed(as_section(computed)),
         ["rules:", *(line for rule in body.rules for line in rule_lines(rule, "  "))],
         *map(_question, proposal.questions),
         _blocks(body.blocks),
@@ -114,6 +119,13 @@ def _undecided(questions: list[Question]) -> list[str]:
         "# Nothing is migrated until each of these has a rule. The questions are at the end of `rules`.",
         *([line] if len(line) <= WIDTH else ["undecided:", *(f"  - {target}" for target in targets)]),
     ]
+
+
+def _computed(section: dict[str, dict[str, Any]]) -> list[str]:
+    if not section:
+        return []
+    entries = (f"  {flow(path)}: {flow(how)}" for path, how in section.items())
+    return ["# TensorFlow computes these weights at run time. The rules see the result.", "computed:", *entries]
 
 
 def _question(question: Question) -> list[str]:

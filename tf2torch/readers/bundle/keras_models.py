@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import takewhile
 
 from tf2torch.checkpoint import Node, Tensor
+from tf2torch.checkpoint.lora import is_lora_factor
 from tf2torch.checkpoint.namespace import is_bookkeeping
 from tf2torch.common.text import count, natural_key, some
 from tf2torch.readers.copies import mark_copy, same_bytes
@@ -16,6 +17,7 @@ _WRAPPED = ("cell", "layer")
 def reconcile_names(nodes: list[Node], tensors: list[Tensor]) -> list[str]:
     """Returns what the user should know."""
     notes = _set_aside_export_copies(tensors)
+    _name_factors_after_kernels([tensor for tensor in tensors if tensor.role == "weight"])
     _add_layer_aliases(tensors)
     _add_attribute_aliases(nodes)
     return notes + _note_namesakes(tensors)
@@ -84,3 +86,20 @@ def _add_layer_aliases(tensors: list[Tensor]) -> None:
         if name != tensor.name:
             tensor.aliases += (name,)
     add_wrapper_aliases(named)
+
+
+def _name_factors_after_kernels(tensors: list[Tensor]) -> None:
+    """LoRA is enabled outside any scope, so the factors of `model/block/fc/kernel` are just `fc/lora_kernel_a`.
+
+    An export lists them after their kernel, and a checkpoint holds them beside it.
+    """
+    if not any(is_lora_factor(tensor.name) for tensor in tensors):
+        return
+    kernels: dict[tuple[str, str], str] = {}  # the latest scope, by the path's scope and the name's ending
+    for tensor in sorted(tensors, key=lambda tensor: natural_key(tensor.path)):
+        holder, (scope, _, leaf) = tensor.path.rpartition("/")[0], tensor.name.rpartition("/")
+        if is_lora_factor(tensor.name):
+            if whole := kernels.get((holder, f"{scope}/{leaf.split('_')[1]}")):
+                tensor.name = f"{whole}/{leaf}"
+        elif leaf in ("kernel", "embeddings"):
+            kernels[holder, f"{scope.rpartition('/')[2]}/{leaf}"] = scope

@@ -25,6 +25,7 @@ UNRELATED = re.compile(
 )
 _WEIGHT_SUFFIXES = (".h5", ".hdf5", ".keras", ".pb", ".tflite", ".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _HUB_NAMES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSORFLOW = ("checkpoint", "keras", "export")
 
 
@@ -46,6 +47,8 @@ def models_in(folder: Path, depth: int = MAX_DEPTH) -> list[Found]:
         found = _torch_models(folder, found)
     if depth and not is_hub_model and not any(one.format is formats.SAVED_MODEL for one in found):
         below = _models_below(folder, depth)
+        if found:  # an adapter is no second model
+            below = [one for one in below if one.path.name not in _ADAPTER_NAMES]
         if "checkpoint" in here:  # a training folder, with its exports and its best saves below it
             found = [_passing_over(one, [b for b in below if b.format.family in _TENSORFLOW]) for one in found]
         else:
@@ -124,7 +127,7 @@ def _torch_models(folder: Path, found: list[Found]) -> list[Found]:
         if are_parts_of_one_model(loose):
             remark = f" as one model, from {some(path.name for path in loose)}"
             return [*others, Found(formats.LOOSE_SAFETENSORS, folder, remark)]
-    for name in _HUB_NAMES:
+    for name in (*_HUB_NAMES, *_ADAPTER_NAMES):
         if name in torch:
             return [*others, _passing_over(torch[name], [one for one in torch.values() if one.path.name != name])]
     return found

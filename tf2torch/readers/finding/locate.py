@@ -10,6 +10,7 @@ from tf2torch.readers.finding import folders, formats
 from tf2torch.readers.finding.folders import BUNDLE_FILE, SAVED_MODEL_FILES
 from tf2torch.readers.finding.formats import Found
 from tf2torch.readers.finding.runs import newest_of_each_run, run_of
+from tf2torch.readers.peft_folder import adapter_notes
 
 _MAX_LISTED = 20
 
@@ -21,7 +22,9 @@ def open_local(source: str) -> Checkpoint:
         from tf2torch.readers.finding.archives import open_archive
 
         return open_archive(outer, str(path.relative_to(outer)))
-    return locate(source).open()
+    checkpoint = locate(source).open()
+    checkpoint.notes += adapter_notes(checkpoint.local)
+    return checkpoint
 
 
 def locate(source: str) -> Found:
