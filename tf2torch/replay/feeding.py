@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, permutations, product
+from pathlib import Path
+from traceback import walk_tb
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -89,7 +91,7 @@ def first_run(
             break
     assert best is not None
     run, patcher = best[1], new_patcher()
-    if run.failure and not run.called:
+    if run.failure and not run.called and not _reaches_weights(run):
         raise _no_feed_error(subject, run.failure)
     return run_patched(subject, run.feed, patcher), patcher
 
@@ -102,6 +104,14 @@ def _output_error(run: PatchedRun) -> float:
 def _has_right_shapes(run: PatchedRun) -> bool:
     """Whether the untouched model gives outputs of TensorFlow's shapes on this run's feed."""
     return _output_error(run_patched(run.subject, run.feed, lambda call: Patch(call.output))) < float("inf")
+
+
+def _reaches_weights(run: PatchedRun) -> bool:
+    """A model that uses its weights by hand may get as far as a layer, and yet call no module."""
+    seen: list[Tensor] = []
+    recorder = Recorder(run.subject.model, lambda _, tensor: seen.append(tensor))
+    run_patched(run.subject, run.feed, lambda call: Patch(call.output), recorder)
+    return any(isinstance(tensor, torch.nn.Parameter) for tensor in seen)
 
 
 class _UntilFault:
@@ -151,9 +161,17 @@ def _no_feed_error(subject: Subject, failure: Exception) -> NoFeedError:
         )
     return NoFeedError(
         f"The torch model does not run on TensorFlow's inputs, {inputs}, in any usual layout or order: "
-        f"{type(failure).__name__}: {failure}\nGive its forward() the same inputs, or say how it takes them under "
-        "`interface:` in the mapping."
+        f"{type(failure).__name__}: {failure}{_place_of(failure)}\nGive its forward() the same inputs, or say how it "
+        "takes them under `interface:` in the mapping."
     )
+
+
+def _place_of(failure: Exception) -> str:
+    """The last line of the user's own code on the way to it."""
+    for frame, line in reversed(list(walk_tb(failure.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "tf2torch"):
+            return f" (at {Path(frame.f_code.co_filename).name}:{line})"
+    return ""
 
 
 def _feeds(subject: Subject, ignored: Collection[Stored], declared: Interface) -> Iterator[Feed]:

@@ -55,7 +55,8 @@ def check(subject: Subject, feed: Feed, diagnoser: Diagnoser | None = None) -> C
     checker = LayerChecker(diagnoser)
     checked = checker.result(run_patched(subject, feed, checker, diagnoser.tape.recorder if diagnoser else None))
     if diagnoser and checked.has_faults:
-        findings = locate_in_uncalled(checked.run, checked.findings, checked.outputs, LayerChecker())
+        # A mended input would pass for the right output of the layer that made it.
+        findings = locate_in_uncalled(checked.run, checked.findings, checked.outputs, LayerChecker(mends_inputs=False))
         return replace(checked, findings=findings)
     return checked
 
@@ -63,8 +64,8 @@ def check(subject: Subject, feed: Feed, diagnoser: Diagnoser | None = None) -> C
 class LayerChecker:
     """The patcher of one verifying run. Given a diagnoser, it also asks for the cause of each mismatch."""
 
-    def __init__(self, diagnoser: Diagnoser | None = None) -> None:
-        self._diagnoser = diagnoser
+    def __init__(self, diagnoser: Diagnoser | None = None, mends_inputs: bool = True) -> None:
+        self._diagnoser, self._mends_inputs = diagnoser, mends_inputs
         self._findings: dict[MappedModule, Finding] = {}
         self._fed_as: dict[MappedModule, list[MappedModule]] = {}
         self._turned: dict[MappedModule, None] = {}
@@ -173,7 +174,7 @@ class LayerChecker:
         elif len(self._fed_as) < 4 and error > _ALIKE:
             twins = (other for other in call.subject.units if other is not unit and other.signature == unit.signature)
             self._fed_as[unit] = [other for other in twins if any(_was_fed_as(call, use) for use in other.uses[:2])]
-        if math.isfinite(error) and not _is_used_elsewhere(call, use):
+        if self._mends_inputs and math.isfinite(error) and not _is_used_elsewhere(call, use):
             with suppress(RuntimeError):  # a broadcast view cannot be written
                 actual.copy_(given)  # a skip connection may hold the same tensor, and would carry the fault on
                 if diagnoser:
