@@ -54,6 +54,7 @@ def measure(seeds: range, count: int, folder: Path, verbose: bool) -> bool:
     print(f"{mutants.total()} mutants differ: {mutants['passed']} passed, {mutants['crashed']} crashed the verifier")
     print(f"{mutants['located']} were located at the right layer ({share:.1%})")
     print(f"{twins['right'] + failed} right twins: {failed} failed")
+    print(f"{left_out['declared']} of them have an end with as many channels as steps, and had to declare its layout")
     print(
         f"Left out: {left_out['broken']} mutants that never run, {left_out['same']} that agree with TensorFlow, "
         f"{left_out['rearranged']} that agree in another layout, and {twins['unfit']} twins that are not right"

@@ -77,7 +77,7 @@ class LayerChecker:
             run = replace(run, failure=None)
         outputs = judge_outputs(run, self._diagnoser)
         others = [f for f in (*self._findings.values(), *outputs.values()) if f not in self._differ_at_padding]
-        if any(other.status == "mismatch" and (other.error or 0) > run.subject.alike for other in others):
+        if run.failure or any(f.status == "mismatch" and (f.error or 0) > run.subject.alike for f in others):
             # Right ports differ there too. Whether it matters shows only once the other faults are gone.
             for finding in self._differ_at_padding:
                 finding.status, finding.cause, finding.fix = "unchecked", None, "it differs only at padded steps."

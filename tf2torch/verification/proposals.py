@@ -17,7 +17,7 @@ from tf2torch.replay.links import expected_output, finished_output
 from tf2torch.replay.measure import relative_error, tensors_in
 from tf2torch.replay.outputs import OutputPair, last_of_each_shape
 from tf2torch.replay.patched_run import Patch, PatchedRun, run_patched
-from tf2torch.verification.layers import CheckedRun
+from tf2torch.verification.layers import CheckedRun, check
 
 _ALIKE = 1e-4
 _FITS = 1e-5
@@ -39,7 +39,9 @@ def propose(checked: CheckedRun, declared: Interface) -> Interface | None:
         return None
     inputs, outputs = {}, {}
     for name, link in run.feed.interface.inputs.items():
-        if faults and not link.absent and (found := _input_link(run, name, link)):
+        if faults and not link.absent and _is_transposed(run, link):
+            inputs[name] = replace(declared.inputs.get(name, Link()), layout=CHANNELS_FIRST)
+        elif faults and not link.absent and (found := _input_link(run, name, link)):
             inputs[name] = replace(
                 declared.inputs.get(name, Link()),
                 tensor=link.tensor,
@@ -53,6 +55,20 @@ def propose(checked: CheckedRun, declared: Interface) -> Interface | None:
                 return None
             outputs[pair.source] = found
     return declared.updated(Interface(inputs, outputs)) if inputs or outputs else None
+
+
+def _is_transposed(run: PatchedRun, link: Link) -> bool:
+    """With as many steps as channels, an input that the model takes channels first also runs as it is."""
+    fed = run.feed.values[str(link.to)]
+    if link.layout != SAME or fed.ndim != 3 or fed.shape[1] != fed.shape[2]:
+        return False
+    turned = replace(run.feed, values={**run.feed.values, str(link.to): fed.mT.contiguous()})
+    return _faults(check(run.subject, turned)) < _faults(check(run.subject, run.feed))
+
+
+def _faults(checked: CheckedRun) -> float:
+    findings = (*checked.findings.values(), *checked.outputs.values())
+    return sum(finding.status == "mismatch" for finding in findings) if checked.run.is_complete else math.inf
 
 
 def _input_link(run: PatchedRun, name: str, link: Link) -> Link | None:

@@ -20,6 +20,8 @@ _BESIDE = 1e-3  # how near to an edge, relative to its size
 _MOST_EDGE_PROBES = 24
 _LARGEST_BATCH = 256
 _REPEATED_ID_TRIES = 8
+_MANY_ROWS = 65
+_NUMBERS_OF_MANY_ROWS = 1 << 20  # that the model may compute for them
 # Each scale and shift counts in spreads of the input. The mild ones come first, since they saturate less.
 _FURTHER = (
     (3, 0),
@@ -65,10 +67,15 @@ def _in_the_middle(rows: int, steps: int) -> Array:
     return np.broadcast_to(np.arange(steps) % 3 != 1, (rows, steps))
 
 
-def _padded(search: Search, paddings: dict[Domain, float], pattern: Callable[[int, int], Array]) -> Inputs:
-    inputs = search.draw()
+def _padded(
+    search: Search,
+    paddings: dict[Domain, float],
+    pattern: Callable[[int, int], Array],
+    shapes: dict[str, Shape] | None = None,
+) -> Inputs:
+    inputs = search.draw(shapes)
     for domain, padding in paddings.items():
-        values, shape = inputs[domain.name].copy(), domain.shape
+        values, shape = inputs[domain.name].copy(), inputs[domain.name].shape
         if domain.kind == "mask":
             values[...] = 1
         elif domain.kind == "ids":
@@ -256,6 +263,19 @@ def sizes(search: Search) -> None:
                 break
 
 
+def many_rows(search: Search) -> None:
+    """Some faults show in few rows, as a missing crop does before a maximum. Rows are cheap in a small model."""
+    batches = [domain.shape[0] for domain in search.varied if search.free_shapes[domain.name][0] is None]
+    if search.is_large or not batches:
+        return
+    fitting = _NUMBERS_OF_MANY_ROWS * batches[0] // max(search.numbers, 1)
+    for rows in dict.fromkeys((min(max(fitting | 1, 5), _MANY_ROWS), 5)):
+        shapes = _resized(search, rows, lambda size, *_: size)
+        masked = {domain: domain.padding for domain in search.varied if domain.padding is not None}
+        if search.offer(f"a batch of {rows}", _padded(search, masked, _at_the_end, shapes)):
+            return
+
+
 def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator[list[dict[str, Shape]]]:
     def grown(batch: int, *by_axis: int, by_input: int = 0) -> dict[str, Shape]:
         return _resized(search, batch, lambda size, axis, at: size + by_axis[axis % len(by_axis)] + by_input * at)
@@ -264,8 +284,6 @@ def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator
     resizable = sum(None in shape[1:] for shape in free)
     if not resizable:
         yield [grown(1, 0)]
-        if not search.is_large:
-            yield [grown(5, 0)]
         return
     # From 32, these give every remainder by 2, 3 and 4, and both parities after each of the first strides.
     yield [grown(batch, 1, 7, 3), grown(2, 1, 7, 3), grown(2, 1)]
@@ -288,4 +306,4 @@ def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int])
 
 
 # A change of size opens another session, so the kinds that keep the size come first.
-KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, tokens, edges, scales, sizes)
+KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, tokens, edges, scales, sizes, many_rows)

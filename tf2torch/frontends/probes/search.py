@@ -20,6 +20,7 @@ from tf2torch.graph import Graph, PartialShape
 Inputs = dict[str, Array]  # by the model's names
 _NUDGE = 1e-6  # relative, about ten roundings of float32
 _STEADY = 3e-5
+_LARGE = 1 << 25  # numbers computed by one call
 
 
 class Answer(NamedTuple):
@@ -43,11 +44,16 @@ class Search:
     first_answer: Answer
     free_shapes: Mapping[str, PartialShape]  # None for each size that a probe may choose
     values_are_given: bool
-    is_large: bool  # each run is costly
+    numbers: int  # that the first call computed
     rng: np.random.Generator
     ask: Callable[[list[Inputs]], Answer | None]  # from a fresh state. None if the source rejects it
     keep: Callable[[str, Answer, bool], None]
     coverage: Coverage = field(default_factory=Coverage)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether each run is costly."""
+        return self.numbers > _LARGE
 
     @property
     def varied(self) -> list[Domain]:

@@ -33,8 +33,6 @@ from tf2torch.importers.tensorflow.program import Input, Model, Program, RunFail
 from tf2torch.importers.tensorflow.runtime import quiet_logger
 from tf2torch.importers.tensorflow.sources import find_model
 
-_LARGE = 1 << 25  # numbers computed by one call
-
 
 class _NotANumber(RunFailure):
     """The model answered with NaN. Other values may do."""
@@ -148,7 +146,7 @@ class _Recorder:
             program.notes += notes_on(domains)
         with TraceWriter(path) as writer:
             ops = run(program, _feeds(program, first), writer)
-            is_large, whole = writer.numbers > _LARGE, self.build(inputs)
+            numbers, whole = writer.numbers, self.build(inputs)
             with Prober(self.build, inputs, declared, program, writer) as prober:
                 answer = prober.ask([first])
                 _require_finite(answer.outputs[0], is_seeded=given is None)
@@ -161,7 +159,7 @@ class _Recorder:
                     first_answer=answer,
                     free_shapes=free_shapes,
                     values_are_given=given is not None,
-                    is_large=is_large,
+                    numbers=numbers,
                     rng=np.random.default_rng([self.options.seed, 1]),
                     ask=prober.ask_if_accepted,
                     keep=prober.keep,
