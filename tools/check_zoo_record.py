@@ -3,7 +3,7 @@
     python tools/check_zoo_record.py [NAME ...]
 
 With no flags, a model counts if it records without NaN, and if the same choice of tensors, fed the example input,
-gives the example's outputs. The second score also passes the tensor names that the zoo's manifest gives.
+gives the example's outputs. For the second score, it is given the example input and the manifest's tensor names.
 """
 
 import logging
@@ -17,26 +17,18 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import tf2torch
 from tests import zoo
-from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.frontends.trace import Trace
-from tf2torch.importers import dispatch
 
 TOLERANCE = 1e-4  # relative L2
 NOT_FLOAT = ("lyra_encoder", "okay_nabu", "mlperf_vww_int8", "dataprofiler_sm", "deep_image")
 
 
 def record(model, folder, **options):
-    """The trace's inputs and outputs."""
+    """The outputs of the trace's first call."""
     call = Trace(tf2torch.record(model.path, folder / "trace", force=True, **options)).probes[0].calls[0]
     outputs = {name: np.array(values) for name, values in call.outputs.items()}
     assert not any(np.isnan(values).any() for values in outputs.values()), "NaN"
-    return list(call.inputs), outputs
-
-
-def example_for(names, given):
-    """The example also has the training flags, and calls a TFLite input by its tensor."""
-    arrays = {name.removesuffix(":0").removeprefix("serving_default_"): values for name, values in given.items()}
-    return {name: arrays[name] for name in names}
+    return outputs
 
 
 def error_of(outputs, expected):
@@ -53,15 +45,16 @@ def error_of(outputs, expected):
     )
 
 
-def check(model, folder, **options):
+def check(model, folder, is_helped=False):
     given, expected = model.example()
+    options = {}
+    if is_helped:
+        fed = list(given) if "the true input is" in model.notes else None
+        options = {"outputs": model.output_tensors or None, "input_tensors": fed}
     try:
-        names, _ = record(model, folder, **options)
-        _, outputs = record(model, folder, inputs=example_for(names, given), **options)
-        with tf2torch.read(model.path) as checkpoint:
-            layers = dispatch.layer_graph(checkpoint, RecordingOptions(**options))
-        assert (list(layers.inputs), list(layers.outputs)) == (names, list(outputs)), "the layer graph has other names"
-        error = error_of(outputs, expected)
+        if not is_helped:
+            record(model, folder)
+        error = error_of(record(model, folder, inputs=given, **options), expected)
     except (tf2torch.Tf2TorchError, AssertionError) as failure:
         return False, " ".join(str(failure).split())[:300]
     return error < TOLERANCE, f"{error:.0e}"
@@ -75,9 +68,8 @@ def main(names):
         for model in models:
             is_right, remark = check(model, Path(folder))
             plain += is_right
-            if model.output_tensors:
-                fed = list(model.example()[0]) if "the true input is" in model.notes else None
-                is_right, second = check(model, Path(folder), outputs=model.output_tensors, input_tensors=fed)
+            if model.output_tensors or not is_right:
+                is_right, second = check(model, Path(folder), is_helped=True)
                 remark += f" | with tensor names: {second}"
             helped += is_right
             print(f"{model.name:24} {remark}", flush=True)

@@ -1,5 +1,6 @@
 """What is an input, a setting and an output, in graphs that do not say."""
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -93,6 +94,17 @@ def test_settings_go_by_what_the_graph_does_with_them(tmp_path):
     trace = recorded(source, tmp_path)
     assert list(trace.graph.inputs) == ["x"] and not any("samples" in note for note in trace.graph.notes)
     assert_outputs(trace, inputs_of(trace)[0] @ kernel * 3)
+
+
+def test_an_input_may_hold_the_settings_for_inference(tmp_path):
+    def build(x):
+        return dense(v1.nn.dropout(x, keep_prob=v1.placeholder(tf.float32, name="keep")))
+
+    source, _, kernel = saved(tmp_path, build)
+    x = np.ones((2, 4), "float32")
+    assert_outputs(recorded(source, tmp_path, inputs={"x:0": x, "keep:0": 1.0}), x @ kernel)
+    with pytest.raises(Tf2TorchError, match=r"keep is a setting, and is 1\.0"):
+        recorded(source, tmp_path, inputs={"x": x, "keep": 0.5})
 
 
 def test_a_graph_is_fed_behind_its_text_input(tmp_path):

@@ -10,7 +10,7 @@ from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.text import some
 from tf2torch.importers.tensorflow.input_shapes import default_names, describe, one_each, with_shape
-from tf2torch.importers.tensorflow.program import Input
+from tf2torch.importers.tensorflow.program import Input, Model
 from tf2torch.importers.tensorflow.runtime import tensorflow
 
 Given = dict[str, Array] | list[Array]
@@ -25,13 +25,35 @@ def read_inputs(inputs: Any) -> Given:
     return [_array(value) for value in (inputs if isinstance(inputs, list | tuple) else [inputs])]
 
 
-def fit_arrays(given: Given, signature: list[Input] | None) -> tuple[list[Input], list[Array]]:
+def fit_arrays(given: Given, model: Model) -> tuple[list[Input], list[Array]]:
+    signature = model.inputs
+    if isinstance(given, dict) and signature is not None:
+        given = _under_own_names(given, model, {wanted.name.removesuffix(":0") for wanted in signature})
     if signature is None:
         named = given if isinstance(given, dict) else dict(zip(default_names(len(given)), given, strict=True))
         signature = [Input(name, _USUAL.get(array.dtype.name, array.dtype.name), None) for name, array in named.items()]
     arrays = _by_name(given, signature) if isinstance(given, dict) else one_each(given, signature, "array")
     pairs = list(zip(signature, arrays, strict=True))
     return [with_shape(wanted, array.shape) for wanted, array in pairs], [_cast(*pair) for pair in pairs]
+
+
+def _under_own_names(given: dict[str, Array], model: Model, own: set[str]) -> dict[str, Array]:
+    """What was fed to a session or an interpreter names tensors, and also holds the training flags."""
+    others = {tensor.removesuffix(":0"): name for tensor, name in model.other_names.items()}
+    arrays = {}
+    for key, array in given.items():
+        name = key.removesuffix(":0")
+        name = name if name in own else others.get(name, name)
+        if name in own or name not in model.settings:
+            if name in arrays:
+                raise Tf2TorchError(f"The input {name} is given twice, once as {key}. Leave one out.")
+            arrays[name] = array
+        elif array.size != model.settings[name].size or not np.allclose(array.ravel(), model.settings[name].ravel()):
+            raise Tf2TorchError(
+                f"{name} is a setting, and is {model.settings[name]} for inference. Leave it out of the input, or pass "
+                f"--input-tensor {name} to feed it."
+            )
+    return arrays
 
 
 def _load(path: str) -> Any:

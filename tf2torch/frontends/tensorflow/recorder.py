@@ -57,7 +57,7 @@ def record_trace(
         model, arrays = open_model(), None
         _refuse_inputs(model, [w.name for w in model.inputs or () if w.dtype in ("variant", "resource")])
         if given is not None:
-            fitted, arrays = fit_arrays(given, model.inputs)
+            fitted, arrays = fit_arrays(given, model)
             tries = [fitted]
         else:
             tries = [fit_shapes(shapes, model.inputs)] if shapes else shapes_to_try(model.inputs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tf2torch.checkpoint import Checkpoint, Tensor
-from tf2torch.common.dtypes import DTYPES
+from tf2torch.common.dtypes import DTYPES, Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import natural_key, some
@@ -53,7 +53,7 @@ def open_meta_graph(checkpoint: Checkpoint, meta_graph: Any, program: Program, o
     program.flatten()
     ends = {name for name, consumers in program.consumers().items() if not consumers}
     chosen_inputs = describe_tensors(program, options.fed_tensors)
-    inputs = _replace_inputs(program, declared, chosen_inputs)
+    inputs, settings = _replace_inputs(program, declared, chosen_inputs)
     _replace_old_bucketizing(program)
     inputs += start_behind_parser(program)
     fill_stored_tables(checkpoint, program)
@@ -75,7 +75,8 @@ def open_meta_graph(checkpoint: Checkpoint, meta_graph: Any, program: Program, o
     for fed in inputs:
         placeholder = program.producer(program.inputs[fed.name])
         placeholder.attrs = {**placeholder.attrs, "shape": Dims(fed.shape)}
-    return Model(inputs, lambda _: program, before_first_weights(program))
+    other_names = {tensor: described.name for tensor, described in declared.items()}
+    return Model(inputs, lambda _: program, before_first_weights(program), other_names, settings)
 
 
 def _replace_old_bucketizing(program: Program) -> None:
@@ -91,24 +92,29 @@ def _replace_old_bucketizing(program: Program) -> None:
             program.node_notes[node.name] = "Bucketize ran in the place of tf.contrib's BucketizeWithInputBoundaries."
 
 
-def _replace_inputs(program: Program, declared: dict[str, Input], chosen: dict[str, Input]) -> list[Input]:
-    """Give every input a placeholder of ours, and every flag its value for inference."""
+def _replace_inputs(
+    program: Program, declared: dict[str, Input], chosen: dict[str, Input]
+) -> tuple[list[Input], dict[str, Array]]:
+    """Give every input a placeholder of ours, and every setting its value for inference. Returns both."""
     found = declared | chosen
     for node in program.nodes.values():
         found |= {tensor: fed for tensor, fed in fed_outputs(program, node).items() if tensor not in found}
-    inputs, aliases = [], {}
+    inputs, aliases, settings = [], {}, {}
     for tensor, described in found.items():
         value = None if tensor in chosen else inference_value(program, tensor, described)
         if value is None and tensor not in chosen and _default_serves(program, tensor, described, tensor in declared):
+            if (default := program.constant(program.producer(tensor).inputs[0])) is not None:
+                settings[described.name] = default
             continue
         if value is None:
             aliases[tensor] = program.feed(described)
             inputs.append(described)
         else:
+            settings[described.name] = np.asarray(value)
             aliases[tensor] = program.add_array(described.name, np.asarray(value), DTYPES[described.dtype])
             program.node_notes[node_name(aliases[tensor])] = f"{described.name} was set to {value}, as for inference."
     program.redirect(aliases)
-    return inputs
+    return inputs, settings
 
 
 def _default_serves(program: Program, tensor: str, described: Input, is_declared: bool) -> bool:

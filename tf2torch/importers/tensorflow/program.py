@@ -132,6 +132,8 @@ class Model(NamedTuple):
     inputs: list[Input] | None  # None if the model does not say
     build: Callable[[list[Input]], Program]
     inner_inputs: Sequence[str] = ()  # tensors of a graph that could be fed in place of its inputs
+    other_names: Mapping[str, str] = {}  # an input's name, by that of its tensor
+    settings: Mapping[str, Array] = {}  # the placeholders that keep one value, such as a training flag
 
 
 def link(node: Node, tensor: Tensor) -> None:

@@ -54,7 +54,8 @@ def open_tflite(checkpoint: Checkpoint, signature: str | None) -> Model:
     shown += [output.unquantized for output in outputs]
     shown = [t for t in dict.fromkeys(shown) if t in twin.index_of and t not in fed and _holds_numbers(program, t)]
     program.runner = TfliteRunner(twin, fed, shown, outputs, _keeps_state(source))
-    return Model(inputs, lambda _: program)
+    other_names = {source.producer(tensor).origin: name for name, tensor in source.inputs.items()}
+    return Model(inputs, lambda _: program, other_names=other_names)
 
 
 def _program(source: Subgraph, translated: Graph, twin: FloatTwin) -> Program:
