@@ -1,7 +1,8 @@
-"""Two slow checks of `verify` on CenterNet.
+"""Slow checks of `verify` on CenterNet.
 
 python tools/check_centernet_verify.py epsilons [SAVED_MODEL]   # a wrong epsilon in each batch norm in turn
 python tools/check_centernet_verify.py cost                     # time and memory at full width, 512 × 512
+python tools/check_centernet_verify.py probes CHECKOUT          # against an older checkout, also on a small model
 """
 
 import argparse
@@ -31,6 +32,20 @@ with torch.no_grad():
         times.append(time.perf_counter() - start)
 open(sys.argv[1], "w").write(str(sorted(times)[1]))
 """
+SMALL = """
+from torch import nn
+
+def net():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+
+if __name__ == "__main__":
+    import sys, keras
+    from keras import layers
+    body = [layers.Conv2D(8, 3, activation="relu6", name="a"), layers.GlobalAvgPool2D(), layers.Dense(4, name="b")]
+    keras.Sequential([keras.Input((None, None, 3)), *body]).save(sys.argv[1])
+"""
+SMALL_RULES = 'version: 1\nrules: [{from: a, to: "0", layer: conv}, {from: b, to: "4", layer: dense}]'
+MAIN = "import sys; from tf2torch.cli import main; sys.exit(main(sys.argv[1:]))"  # of the working directory
 
 
 def epsilons(saved_model: Path, folder: Path) -> bool:
@@ -71,13 +86,44 @@ def cost(folder: Path) -> bool:
     return passes <= 10
 
 
+def probes(older: Path, folder: Path) -> bool:
+    """The processor time of a whole `verify`, with its recording."""
+    for name, text in {"build.py": BUILD, "small.py": SMALL, "small.yaml": SMALL_RULES}.items():
+        (folder / name).write_text(text)
+    measure(sys.executable, folder / "build.py", folder / "ckpt")
+    measure(sys.executable, folder / "small.py", folder / "small.keras")
+    port = ["--mapping", "centernet", "--model", "tf2torch.models.centernet:CenterNet"]
+    original = ["--tf-model", f"{folder}/build.py:TfCenterNet", "--tf-model-args", "[128, 90]"]
+    cases = {
+        "a small CNN": [
+            folder / "small.keras",
+            "--mapping",
+            folder / "small.yaml",
+            "--model",
+            f"{folder}/small.py:net",
+        ],
+        "CenterNet at width 8": [SAVED_MODEL.resolve(), *port, "--model-args", '{"width": 8}'],
+        "CenterNet at full width": [folder / "ckpt", *port, *original, "--input-shape", "1,512,512,3"],
+    }
+    ratios = []
+    for name, arguments in cases.items():
+        before, now = (
+            measure(sys.executable, "-c", MAIN, "verify", *arguments, folder=checkout).cpu_seconds
+            for checkout in (older, Path(__file__).parents[1])
+        )
+        ratios.append(now / before)
+        print(f"{name}: {now:.0f} s against {before:.0f} s, {ratios[-1]:.2f} times", flush=True)
+    return max(ratios) <= 3
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("check", choices=("epsilons", "cost"))
-    parser.add_argument("saved_model", nargs="?", type=Path, default=SAVED_MODEL)
+    parser.add_argument("check", choices=("epsilons", "cost", "probes"))
+    parser.add_argument("path", nargs="?", type=Path, default=SAVED_MODEL)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        passed = cost(Path(name)) if arguments.check == "cost" else epsilons(arguments.saved_model, Path(name))
+        check = {"epsilons": epsilons, "probes": probes}.get(arguments.check)
+        passed = check(arguments.path, Path(name)) if check else cost(Path(name))
     sys.exit(0 if passed else 1)
 
 

@@ -20,18 +20,20 @@ _TOUCH += "for at in range(0, len(m), mmap.PAGESIZE): m[at] = 1"
 class Run(NamedTuple):
     seconds: float
     peak_mib: float
+    cpu_seconds: float = 0
 
 
-def measure(*command: object) -> Run:
+def measure(*command: object, folder: Path | None = None) -> Run:
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
-        process = subprocess.Popen([str(part) for part in command], stdout=log, stderr=log, env=ENVIRONMENT)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT, cwd=folder)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         if status:
             log.seek(0)
             sys.exit(f"{command[0]} failed:\n{log.read().decode()}")
-    return Run(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    peak_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Run(seconds, peak_mib, usage.ru_utime + usage.ru_stime)
 
 
 def touch_memory(nbytes: float) -> None:
