@@ -15,7 +15,10 @@ from benchmarking.timing import TF2TORCH, measure
 SAVED_MODEL = Path(__file__).parents[2] / "shared/centernet/garden_saved_model.tar.gz"
 BUILD = """
 import numpy as np
-from tf2torch.demo.tf_centernet import TfCenterNet, random_centernet
+try:
+    from tf2torch.api.demo.tf_centernet import TfCenterNet, random_centernet
+except ImportError:  # in an older checkout
+    from tf2torch.demo.tf_centernet import TfCenterNet, random_centernet
 
 if __name__ == "__main__":
     import sys, tensorflow as tf
