@@ -61,11 +61,19 @@ def test_free_axes_get_odd_even_and_unequal_sizes(keras, tmp_path):
     trace = recorded(source, tmp_path)
     shapes = {values.shape for values in fed(trace)}
     assert {(height % 2, width % 2) for _, height, width, _ in shapes if height != width} == {(1, 1), (0, 0), (1, 0)}
-    assert {shape[0] for shape in shapes} == {1, 2, 3}
+    assert {shape[0] for shape in shapes} == {1, 2, 3, 65}
     assert_probes_are_true(trace, model)
-    last = trace.in_full(trace.probes[-1])
+    last = trace.in_full(trace.probes[-2])
     assert last.shapes[last.ops[0].outputs[0]] == (2, 22, 17, 2)
     assert {values.shape for values in fed(recorded(source, tmp_path, input_shape=(1, 8, 8, 3)))} == {(1, 8, 8, 3)}
+
+
+def test_other_sizes_are_true_where_a_free_axis_changes_the_traced_model(keras, tmp_path):
+    layers = keras.layers.TimeDistributed(keras.layers.Dense(2)), keras.layers.GlobalAveragePooling1D()
+    model, source = saved_stack(keras, tmp_path, (None, 3), *layers)
+    trace = recorded(source, tmp_path)
+    assert len({values.shape for values in fed(trace)}) > 3
+    assert_probes_are_true(trace, model)
 
 
 def test_a_rejected_size_gives_way_to_one_that_works(tmp_path):

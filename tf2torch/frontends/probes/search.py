@@ -97,8 +97,8 @@ class Search:
         if only_if_new and not self.coverage.would_gain_from(answer.coverage):
             return False
         if only_if_steady:
-            change = self._sensitivity(inputs, answer)
-            if change > _STEADY and change > 2 * self._first_sensitivity:
+            moved = self._sensitivity(inputs, answer)
+            if moved > _STEADY and moved > 2 * self._first_sensitivity:
                 return False
         self.keep(description, answer, only_warns)
         if not only_warns:
@@ -116,8 +116,8 @@ class Search:
 
     @cached_property
     def _first_sensitivity(self) -> float:
-        change = self._sensitivity(self.first, self.first_answer)
-        return change if change < np.inf else 0
+        moved = self._sensitivity(self.first, self.first_answer)
+        return moved if moved < np.inf else 0
 
     def _sensitivity(self, inputs: Inputs, answer: Answer) -> float:
         """How far the outputs move when the inputs are rounded otherwise. No port could be held to less."""
@@ -130,10 +130,11 @@ class Search:
         other = self.ask([nudged])
         if other is None:
             return np.inf
-        return max(_change(values, other.outputs[0][name]) for name, values in answer.outputs[0].items())
+        return max(change(values, other.outputs[0][name]) for name, values in answer.outputs[0].items())
 
 
-def _change(before: Array, after: Array) -> float:
+def change(before: Array, after: Array) -> float:
+    """Relative L2."""
     if before.shape != after.shape or np.isnan(after).any():
         return np.inf
     finite = np.isfinite(before)

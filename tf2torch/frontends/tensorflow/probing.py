@@ -9,7 +9,7 @@ from functools import cached_property
 from tf2torch.common.dtypes import Array
 from tf2torch.common.errors import Tf2TorchError
 from tf2torch.frontends.probes.choices import Coverage, data_nodes
-from tf2torch.frontends.probes.search import Answer, Inputs
+from tf2torch.frontends.probes.search import Answer, Inputs, change
 from tf2torch.frontends.tensorflow.watching import Watched, watching
 from tf2torch.frontends.trace import Choice, TraceWriter
 from tf2torch.graph import node_name
@@ -17,6 +17,7 @@ from tf2torch.graph.op_table import PASSES_THROUGH, SWITCH
 from tf2torch.importers.tensorflow.program import Input, Program, RunFailure
 
 _STORED_IN_FULL = 1 << 22  # numbers in a trace, up to which a probe keeps every value and not just its outputs
+_SAME = 1e-5
 
 
 class Prober:
@@ -36,6 +37,7 @@ class Prober:
         self._declared, self._stack = declared, ExitStack()
         self._has_same_names = False  # the open program calls its values what the first run called them
         self._open_for: list[Input] | None = None
+        self._first: tuple[Inputs, Mapping[str, Array]] | None = None  # its inputs and outputs
         self._program: Program
         self.watched: Watched
 
@@ -52,6 +54,7 @@ class Prober:
         answer = Answer([], [], [], Coverage())
         for inputs in calls:
             self._call(inputs, answer)
+        self._first = self._first or (calls[0], answer.outputs[0])
         return answer
 
     def ask_if_accepted(self, calls: list[Inputs]) -> Answer | None:
@@ -75,6 +78,20 @@ class Prober:
         self.watched = self._stack.enter_context(watching(self._program, feeds))
         self._has_same_names = self._data_path(self._program) == self._data_path(self._recorded)
         self._open_for = self._declared if shared else sized
+        if shared and not self._repeats_first_call():
+            self._for_any_size = self._open_for = None
+            self._open(inputs)
+
+    def _repeats_first_call(self) -> bool:
+        """A model that is traced without its sizes may be another one, as with Keras 3's TimeDistributed."""
+        assert self._first is not None
+        answer = Answer([], [], [], Coverage())
+        self.watched.reset()
+        try:
+            self._call(self._first[0], answer)
+        except RunFailure:
+            return False
+        return all(change(values, answer.outputs[0][name]) <= _SAME for name, values in self._first[1].items())
 
     @cached_property
     def _for_any_size(self) -> Program | None:
