@@ -250,6 +250,14 @@ def test_only_a_layer_that_runs_time_first_explains_such_an_output(tmp_path, k3)
     assert not report.ok and report.proposed_interface, str(report)
 
 
+def test_channels_first_on_a_square_input_must_be_declared(tmp_path, k3):
+    model = k3.Sequential([k3.Input((4, 4)), k3.layers.Flatten(), k3.layers.Dense(2, name="d")])
+    source = Source(tmp_path, model, "{from: d, to: d, layer: dense}", lambda: {"d": nn.Linear(16, 2)})
+    report = source.verify(lambda self, x: self.d(x.mT.flatten(1)))
+    assert not report.ok and "channels_first" in report.proposed_interface, str(report)
+    assert source.verify(lambda self, x: self.d(x.mT.flatten(1)), report.proposed_interface).ok
+
+
 def test_state_is_judged_over_consecutive_calls(tmp_path, k3):
     model = k3.Sequential([k3.Input((4, 3), batch_size=2), k3.layers.GRU(5, stateful=True, name="rnn")])
     rule = "{from: rnn, to: rnn, layer: gru}"

@@ -35,13 +35,15 @@ def propose(checked: CheckedRun, declared: Interface) -> Interface | None:
     """The declarations with what would remove the faults at the model's two ends. The caller must verify it."""
     run = checked.run
     faults = [checked.findings[unit] for unit in checked.with_status("mismatch")]
+    links = run.feed.interface.inputs.items()
+    if turned := [name for name, link in links if faults and not link.absent and _is_transposed(run, link)]:
+        first = {name: replace(declared.inputs.get(name, Link()), layout=CHANNELS_FIRST) for name in turned}
+        return declared.updated(Interface(first, {}))
     if not run.is_complete or any(finding.place != "input" for finding in faults):
         return None
     inputs, outputs = {}, {}
-    for name, link in run.feed.interface.inputs.items():
-        if faults and not link.absent and _is_transposed(run, link):
-            inputs[name] = replace(declared.inputs.get(name, Link()), layout=CHANNELS_FIRST)
-        elif faults and not link.absent and (found := _input_link(run, name, link)):
+    for name, link in links:
+        if faults and not link.absent and (found := _input_link(run, name, link)):
             inputs[name] = replace(
                 declared.inputs.get(name, Link()),
                 tensor=link.tensor,

@@ -21,6 +21,7 @@ _MOST_EDGE_PROBES = 24
 _LARGEST_BATCH = 256
 _REPEATED_ID_TRIES = 8
 _MANY_ROWS = 65
+_WIDE = 30
 _NUMBERS_OF_MANY_ROWS = 1 << 20  # that the model may compute for them
 # Each scale and shift counts in spreads of the input. The mild ones come first, since they saturate less.
 _FURTHER = (
@@ -212,7 +213,7 @@ def _offer_values(
 
 def scales(search: Search) -> None:
     """Wider and narrower values. Those far out are tried only while some choice has gone just one way."""
-    floats = [domain for domain in search.varied if domain.kind == "floats" and not domain.grid]
+    floats = _scalable(search)
     if not floats:
         return
     if not search.values_are_given:
@@ -232,13 +233,19 @@ def scales(search: Search) -> None:
         search.offer("a row of zeros", inputs | zeros, only_if_new=True, only_if_steady=True)
 
 
+def _scalable(search: Search) -> list[Domain]:
+    return [domain for domain in search.varied if domain.kind == "floats" and not domain.grid]
+
+
 def _scale_text(scale: float, shift: float) -> str:
     moved = f", moved {'up' if shift > 0 else 'down'}" if shift else ""
     return f"values scaled by {scale:g}{moved}" if scale != 1 else f"values{moved[1:]}"
 
 
-def _scaled(search: Search, floats: list[Domain], scale: float, shift: float) -> Inputs:
-    inputs = search.draw()
+def _scaled(
+    search: Search, floats: list[Domain], scale: float, shift: float, shapes: dict[str, Shape] | None = None
+) -> Inputs:
+    inputs = search.draw(shapes)
     for domain in floats:
         values = inputs[domain.name]
         mean, spread = by_channel(domain.mean, values.shape), by_channel(domain.spread, values.shape)
@@ -272,8 +279,13 @@ def many_rows(search: Search) -> None:
     for rows in dict.fromkeys((min(max(fitting | 1, 5), _MANY_ROWS), 5)):
         shapes = _resized(search, rows, lambda size, *_: size)
         masked = {domain: domain.padding for domain in search.varied if domain.padding is not None}
-        if search.offer(f"a batch of {rows}", _padded(search, masked, _at_the_end, shapes)):
-            return
+        if not search.offer(f"a batch of {rows}", _padded(search, masked, _at_the_end, shapes)):
+            continue
+        # A limit that no probe has reached may at least be approached.
+        if not search.coverage.is_complete and (floats := _scalable(search)):
+            wide = _scaled(search, floats, _WIDE, 0, shapes)
+            search.offer(f"a batch of {rows}, scaled by {_WIDE}", wide, only_if_steady=True)
+        return
 
 
 def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator[list[dict[str, Shape]]]:
