@@ -119,8 +119,8 @@ def test_outputs_that_the_mapping_flips(verify_pair):
 
 def test_what_was_not_compared_never_passes(verify_pair):
     report = verify_pair(lambda self, x: x.sum())
-    assert (report.ok, [layer.status for layer in report.layers]) == (False, ["unchecked"] * 2)
-    assert "0 ok, 0 mismatched, 2 unchecked" in str(report).splitlines()[0]
+    assert (report.ok, [layer.status for layer in report.layers]) == (False, ["mismatch", "unchecked"])
+    assert "0 ok, 1 mismatched, 1 unchecked" in str(report).splitlines()[0] and "never uses it" in str(report)
     with pytest.raises(tf2torch.Tf2TorchError, match="output b holds NaN"):
         verify_pair(right, inputs=torch.full((2, 3), torch.nan).numpy())
 

@@ -71,6 +71,8 @@ def first_run(
     best: tuple[tuple[int, bool, bool, float, int], PatchedRun] | None = None
     full_runs = 0
     for feed in islice(_feeds(subject, ignored, declared or Interface()), _MAX_FEEDS):
+        if best and _may_hide_a_transpose(feed) and _has_right_shapes(best[1]):
+            continue
         attempt = _UntilFault(patcher := new_patcher())
         run = run_patched(subject, feed, attempt)
         # The layers vouch for a lone input. Of several, some may act only after the last layer.
@@ -99,6 +101,15 @@ def first_run(
 def _output_error(run: PatchedRun) -> float:
     pairs = pair_outputs(run) if run.is_complete else []
     return max((pair.error for pair in pairs if pair.expected is not None), default=float("inf"))
+
+
+def _may_hide_a_transpose(feed: Feed) -> bool:
+    """An added axis can take the place of one that the model exchanges by mistake.
+
+    A batch of one is left out, since torch's layers then also run without the axis that they lack.
+    """
+    links = (link for link in feed.interface.inputs.values() if "1" in (link.layout or "").partition("->")[2])
+    return any(value.ndim > 3 and len(value) > 1 for value in (feed.values[str(link.to)] for link in links))
 
 
 def _has_right_shapes(run: PatchedRun) -> bool:
