@@ -14,6 +14,7 @@ import torch
 from keras import layers
 from safetensors.torch import load_file
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import tf2torch
 from tests.support import randomise, relative_error, write_mapping
@@ -219,3 +220,26 @@ def test_a_port_of_the_merged_view_has_plain_layers(saved, tmp_path):
     with tf2torch.read(saved[0] / "export") as checkpoint:
         assert tf2torch.port(as_layers_use_it(checkpoint, RecordingOptions()), tmp_path / "port")
     assert len(load_file(tmp_path / "port/model.safetensors")) == 7
+
+
+def test_gpt2s_conv1d_takes_its_factors_turned(saved, tmp_path):
+    def net():
+        model = Net()
+        model.fc = Conv1D(8, 8)
+        return model
+
+    mapping, out = write_mapping(tmp_path, RULES.replace(', ops: [{rearrange: "i o -> o i"}]', "")), tmp_path / "out"
+    with pytest.raises(tf2torch.Tf2TorchError, match="class of that module"):
+        tf2torch.migrate(saved[0] / "export", mapping, out, lora="separate")
+    tf2torch.migrate(saved[0] / "export", mapping, out, model=net(), lora="separate")
+    with pytest.warns(UserWarning, match="fan_in_fan_out"):  # one setting serves all layers, and PEFT corrects it
+        assert error_of(net(), saved[1], out / "model.safetensors", out / "hf_adapter") < 1e-5
+
+
+def test_the_models_code_shows_alpha(saved, tmp_path):
+    def build():
+        return keras.saving.load_model(saved[0] / "model.keras")
+
+    summary = tf2torch.migrate(saved[0] / "checkpoint", output=tmp_path / "n.safetensors", model=Net(), tf_model=build)
+    assert summary.verified, summary
+    assert error_of(Net(), saved[1], tmp_path / "n.safetensors") < 1e-5

@@ -66,7 +66,9 @@ def stub(b: Builder, node: Layer, arguments: Sequence[str], what: str) -> Member
     name = _class_name(b, node.origin if is_lambda else node.kind, _definition(parts, arguments, bool(settings)))
     if (problem := Problem(node.origin, name, what)) not in b.translation.unfinished:
         b.translation.unfinished.append(problem)
-    keywords = {f"{own}_shape": part[2] for own, part in parts.items()} | ({"settings": settings} if settings else {})
+    keywords: dict[str, Any] = {f"{own}_shape": part[2] for own, part in parts.items()}
+    if settings:
+        keywords["settings"] = settings
     outer, b.node = b.node, node
     try:
         fill = b.fill_from(**parts)
