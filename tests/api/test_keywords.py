@@ -15,7 +15,7 @@ from tf2torch.api.keywords import KEYWORDS, in_keywords
 from tf2torch.cli import make_parser
 from tf2torch.common.recording_options import RecordingOptions
 
-VERBS = {"migrate": "migrate", "map": "infer_mapping", "verify": "verify", "record": "record"}
+VERBS = {"migrate": "migrate", "map": "infer_mapping", "verify": "verify", "record": "record", "port": "port"}
 COMMANDS = make_parser()._subparsers._group_actions[0].choices
 FLAGS = {name: set(parser._option_string_actions) for name, parser in COMMANDS.items()}
 FOR_DISPLAY = {"--help", "-h", "--all", "--json"}

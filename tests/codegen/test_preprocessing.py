@@ -307,3 +307,33 @@ def test_the_taxi_model_loses_nothing(tmp_path):
     assert result and not result.fed_tensors
     written = "".join((result.folder / name).read_text() for name in ("mapping.yaml", "preprocessing.json"))
     assert all(path.removesuffix("/vocabulary") in written for path in learned)
+
+
+def test_a_file_that_tf_keras_cannot_reload(tmp_path):
+    import tf_keras
+
+    color, age = tf_keras.Input((1,), dtype="string", name="color"), tf_keras.Input((1,), name="age")
+    lookup = tf_keras.layers.StringLookup(output_mode="one_hot")
+    bins = tf_keras.layers.Discretization(num_bins=3, output_mode="one_hot")
+    lookup.adapt(["red", "blå"])
+    bins.adapt(np.arange(10, 80, dtype="float32"))
+    joined = tf_keras.layers.Concatenate()([lookup(color), bins(age)])
+    model = with_random_weights(tf_keras.Model([color, age], tf_keras.layers.Dense(2)(joined)))
+    model.save(tmp_path / "m.keras")
+    result, rows = tf2torch.port(tmp_path / "m.keras", tmp_path / "port"), {n: ROWS[n] for n in ("color", "age")}
+    assert result and result.report, result
+    (actual,) = imported(tmp_path / "port").predict(rows).values()
+    np.testing.assert_allclose(actual, model([tf.constant(values) for values in rows.values()]), rtol=1e-5)
+
+
+def test_an_id_that_no_float_can_hold(tmp_path):
+    import keras
+
+    code, age = keras.Input((1,), dtype="int64", name="code"), keras.Input((1,), name="age")
+    lookup = keras.layers.IntegerLookup(vocabulary=[7, 2**40 + 1], output_mode="multi_hot")
+    joined = keras.layers.Concatenate()([keras.layers.Normalization(mean=40, variance=90)(age), lookup(code)])
+    model = with_random_weights(keras.Model({"code": code, "age": age}, keras.layers.Dense(2)(joined)))
+    model.export(tmp_path / "saved", verbose=False)
+    result = tf2torch.port(tmp_path / "saved", tmp_path / "port")
+    assert result and result.report, result
+    assert "float" not in result.report.interface[0]

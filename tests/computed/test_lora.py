@@ -18,8 +18,6 @@ from transformers.pytorch_utils import Conv1D
 
 import tf2torch
 from tests.support import randomise, relative_error, write_mapping
-from tf2torch.api.computed import as_layers_use_it
-from tf2torch.common.recording_options import RecordingOptions
 
 IDS = np.random.default_rng(1).integers(0, 30, (4, 5)).astype("int32")
 RULES = """
@@ -216,10 +214,12 @@ def test_refusals(source, rules, flags, words, saved, cli, tmp_path):
     assert os.listdir() == ["m.yaml"]
 
 
-def test_a_port_of_the_merged_view_has_plain_layers(saved, tmp_path):
-    with tf2torch.read(saved[0] / "export") as checkpoint:
-        assert tf2torch.port(as_layers_use_it(checkpoint, RecordingOptions()), tmp_path / "port")
+@pytest.mark.parametrize("source", ["export", "model.keras"])
+def test_a_port_has_plain_layers(source, saved, tmp_path):
+    result = tf2torch.port(saved[0] / source, tmp_path / "port")
+    assert result and result.report, result
     assert len(load_file(tmp_path / "port/model.safetensors")) == 7
+    assert any("Merged LoRA" in note for note in result.notes) == (source == "export")
 
 
 def test_gpt2s_conv1d_takes_its_factors_turned(saved, tmp_path):

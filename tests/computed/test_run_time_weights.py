@@ -80,6 +80,15 @@ def test_they_are_folded_for_a_plain_layer(name, tmp_path):
     assert "Folded" in ported(tmp_path, nn.Sequential(nn.Conv2d(2, 4, 3)), wanted)
 
 
+@pytest.mark.parametrize("name", ["weight norm", "spectral norm", "equalised"])
+def test_a_port_has_the_folded_weight(name, tmp_path):
+    save(tmp_path, KERNELS[name])
+    result = tf2torch.port(tmp_path / "ck", tmp_path / "port")
+    assert result and result.report, result
+    assert any("Folded" in note for note in result.notes)
+    assert len(tf2torch.read(tmp_path / "port/model.safetensors")) == 2
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("name", "wrap", "key", "stored"),
@@ -119,6 +128,13 @@ class Pair(nn.Module):
 def test_a_torch_layer_that_scales_its_own_weight_gets_the_stored_one(second, tmp_path):
     wanted = save(tmp_path, KERNELS["equalised"], KERNELS["equalised"])
     assert ("Folded" in ported(tmp_path, Pair(Equalised, second), wanted)) == (second is nn.Conv2d)
+
+
+def test_two_layers_with_torchs_older_spectral_norm(tmp_path):
+    def normalised(*sizes):
+        return nn.utils.spectral_norm(nn.Conv2d(*sizes))
+
+    assert "Filled" in ported(tmp_path, Pair(normalised, normalised), save(tmp_path, spectral, spectral))
 
 
 def test_a_weight_with_two_uses_is_not_folded(tmp_path):

@@ -8,17 +8,18 @@ from tf2torch.cli import run
 from tf2torch.writers.safetensors import SafetensorsFile
 
 STALL_AT = "h.1.mlp.c_proj.weight"
-write = SafetensorsFile.write
+write_whole = SafetensorsFile.write_whole
 
 
-def stall(file, key, box, values):
-    if key.endswith(STALL_AT):
-        Path("pid.new").write_text(str(os.getpid()))
-        Path("pid.new").rename("pid")
-        time.sleep(300)
-    write(file, key, box, values)
+def stall(file, tensors):
+    for key, values in tensors.items():
+        if key.endswith(STALL_AT):
+            Path("pid.new").write_text(str(os.getpid()))
+            Path("pid.new").rename("pid")
+            time.sleep(300)
+        write_whole(file, {key: values})
 
 
 if __name__ == "__main__":
-    SafetensorsFile.write = stall
+    SafetensorsFile.write_whole = stall
     run()

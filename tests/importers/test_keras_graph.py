@@ -51,6 +51,9 @@ def type_of(tensor):
 
 
 def assert_same_weights(node, layer):
+    if node.kind == "Discretization":  # Keras holds its edges as a setting
+        assert node.weights["bin_boundaries"].read().tolist() == list(layer.bin_boundaries)
+        return
     stored = {tensor.read().tobytes(): name for name, tensor in node.weights.items() if tensor.dtype.kind == "float"}
     live = {variable.numpy().tobytes(): variable.name.partition(":")[0] for variable in variables_of(layer)}
     assert stored.keys() == live.keys(), node.name

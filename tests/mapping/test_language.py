@@ -54,6 +54,14 @@ def test_op(stored, op, expected):
     assert_same_bits(migrated(prefix, f"rules: [{{from: w, to: w, ops: [{{{op}}}]}}]")["w"], expected(tensors["w"]))
 
 
+def test_as_makes_a_layer_of_loose_tensors(stored):
+    prefix, tensors = stored({"Variable": (3,), "Variable_1": (4, 3)})
+    result = migrated(prefix, "rules: [{from: [Variable, Variable_1], as: [bias, kernel], to: fc, layer: dense}]")
+    assert_same_tensors(result, {"fc.weight": tensors["Variable_1"].T, "fc.bias": tensors["Variable"]})
+    with pytest.raises(tf2torch.MappingError, match="`as`"):
+        migrated(prefix, "rules: [{from: [Variable, Variable_1], as: [kernel], to: fc, layer: dense}]")
+
+
 def test_layers_join_and_split(stored):
     prefix, t = stored({f"l{i}/{p}/{n}": s for i in (0, 1) for p in "qk" for n, s in [("w", (3, 2)), ("b", (2,))]})
     result = migrated(

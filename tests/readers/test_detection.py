@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import zipfile
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -103,3 +105,14 @@ def test_a_deeper_model_is_not_overlooked(exports, tmp_path):
     with pytest.raises(tf2torch.SourceError, match=r"holds 2 models(.|\n)*run\.tar\.gz/final/m"):
         tf2torch.read(archive)
     assert tf2torch.read(f"{archive}/final/m")["w"] == 1
+
+
+def test_a_keras_archive_whose_weights_start_where_an_hdf5_file_may(tmp_path):
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="head")]).save(tmp_path / "saved.keras")
+    with zipfile.ZipFile(tmp_path / "saved.keras") as saved, zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
+        headers = 2 * 30 + len("metadata.json") + len("model.weights.h5")
+        archive.writestr("metadata.json", saved.read("metadata.json").ljust(2048 - headers))
+        for name in ("model.weights.h5", "config.json"):
+            archive.writestr(name, saved.read(name))
+    assert (tmp_path / "m.keras").read_bytes()[2048:].startswith(b"\x89HDF")
+    assert sorted(tf2torch.read(tmp_path / "m.keras")) == ["head/bias", "head/kernel"]

@@ -65,7 +65,7 @@ def _graph_of(checkpoint: Checkpoint, options: RecordingOptions) -> Graph | None
 def _in_graph(graph: Graph | None, checkpoint: Checkpoint) -> list[Computation]:
     from tf2torch.graph.computed import find_computed
 
-    return [] if graph is None else find_computed(graph, checkpoint)
+    return find_computed(graph, checkpoint) if graph and graph.nodes else []  # a trace of version 1 has no nodes
 
 
 def _with_named(found: list[Computation], checkpoint: Checkpoint) -> list[Computation]:

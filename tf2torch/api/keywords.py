@@ -23,7 +23,7 @@ _SWITCHES = ["as_is", "dry_run", "ema", "force", "optimizer", "resume", "weights
 _SWITCHES += ["strict", "verify"]
 _SWITCHES += [field.name for field in fields(RecordingOptions) if field.default is False]
 _OTHERS = ["dtype", "extra", "html", "like", "mapping", "max_shard_size", "model", "model_args", "output"]
-_OTHERS += ["adapter", "lora", "lora_alpha"]
+_OTHERS += ["adapter", "lora", "lora_alpha", "name"]
 _OTHERS += ["tensor_parallel", "trace", "weights", "wrap", *(field.name for field in fields(RecordingOptions))]
 KEYWORDS = {f"--{name.replace('_', '-')}": name for name in _SWITCHES + _OTHERS} | {
     "-o": "output",

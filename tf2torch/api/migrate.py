@@ -101,6 +101,9 @@ def migrate(
         weights_only: Run no model.
         verify: Compare with TensorFlow before writing.
         strict: Verify, and fail a pass that leaves something unchecked.
+        lora: "merge" the factors into their kernels, or keep them "separate" as a PEFT adapter.
+        lora_alpha: Keras' `lora_alpha`, where the source does not show it.
+        adapter: KerasHub's `.lora.h5` for these weights.
         recording: How to run the TensorFlow model: the keywords of `record`, such as `input_shape`.
 
     Returns:

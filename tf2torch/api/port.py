@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from tf2torch.api.arguments import PathLike, opened
+from tf2torch.api.computed import as_layers_use_it
 from tf2torch.api.keywords import public, with_flags
 from tf2torch.api.migrate import migrate
 from tf2torch.api.verify import verify
 from tf2torch.checkpoint import Checkpoint
+from tf2torch.checkpoint.computed import computed_notes
 from tf2torch.codegen.rendering import Rendering, render
 from tf2torch.codegen.rendering.learned_file import learned_file
 from tf2torch.codegen.rendering.model_file import IMPORTED_NAMES, WEIGHTS_FILE
@@ -116,6 +118,7 @@ def _check_name(name: str) -> None:
 
 def write_port(checkpoint: Checkpoint, folder: Path, name: str, options: RecordingOptions) -> Port:
     """All but the verification, so that neither framework is imported for a Keras or TFLite file."""
+    checkpoint = as_layers_use_it(checkpoint, options)
     translation = translation_of(checkpoint, options)
     if translation.problems:
         raise CheckError(_problems(translation))
@@ -123,6 +126,7 @@ def write_port(checkpoint: Checkpoint, folder: Path, name: str, options: Recordi
         raise Tf2TorchError(f"The model has a custom layer named {name}. Pass another --name.")
     rendering = render(translation, name, Path(checkpoint.location).name)
     result = Port(folder, notes=[*checkpoint.notes, *translation.notes], unfinished=taken)
+    result.notes += [f"{note} The port trains the result." for note in computed_notes(checkpoint.tensors.values())]
     result.random_outputs = translation.random_outputs
     result.is_quantized, result.fed_tensors = translation.is_quantized, translation.fed_tensors
     rendering.files[MAPPING_FILE] = _mapping(checkpoint, translation, rendering, result.notes)
@@ -141,7 +145,7 @@ def _problems(translation: Translation) -> str:
     lines = [printable(f"  {some(names)} ({kind}): {reason}.") for (kind, reason), names in groups.items()]
     advice = (
         "Nothing was written. In a graph, --input-tensor and --output-tensor choose the part to port, and "
-        "`tf2torch tree --ops` lists the tensors. Or write the torch model yourself, and use `migrate --model`."
+        "`tf2torch tree --ops` lists the tensors. Or write the torch model, and use `tf2torch migrate --model`."
     )
     return "\n".join([f"Cannot translate {count(len(translation.problems), 'part')} of the model:", *lines, advice])
 
@@ -265,5 +269,6 @@ def _link(place: str, value: Value, is_input: bool = False) -> Link:
     if value.permuted:
         pattern = " -> ".join(" ".join(f"d{axis}" for axis in axes) for axes in (range(value.rank), value.order))
         layout = CHANNELS_FIRST if value.permuted == channels_first_order(value.rank) else pattern
-    is_cast = is_input and held_as(value.dtype) != value.dtype
-    return Link(to=place, layout=layout, dtype=held_as(value.dtype) if is_cast else None)
+    # Integers are stated too, or the verifier may settle on feeding them as floats, which round large ids.
+    is_stated = is_input and (held_as(value.dtype) != value.dtype or value.dtype == "int64")
+    return Link(to=place, layout=layout, dtype=held_as(value.dtype) if is_stated else None)

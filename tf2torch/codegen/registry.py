@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _Convert = TypeVar("_Convert", bound="Callable[[Builder, Any], Term | Sequence[Term]]")
 
-# These do not change what a layer computes, or the builder sees to them.
-_OF_ANY_LAYER = re.compile(r"name|trainable|dtype|batch_shape|\w+_(regularizer|constraint)")
+# These do not change what a layer computes, or the builder sees to them. Keras saves LoRA merged.
+_OF_ANY_LAYER = re.compile(r"name|trainable|dtype|batch_shape|lora_(rank|alpha)|\w+_(regularizer|constraint)")
 # Types, counts of operands and hints for devices.
 _OF_ANY_OP = re.compile(r"_\w+|TI?[a-z_]*|N|U|use_cudnn_on_gpu|grad_[abxy]|trainable|\w+_(regularizer|constraint)")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 from collections.abc import Sequence
@@ -92,3 +93,6 @@ class Launch:
             if self.team.failed:
                 self._dist.barrier()  # torchrun ends every rank once one exits, perhaps before the error is printed
             self._dist.destroy_process_group()
+        # Only freeing the group joins gloo's threads. One that outlives the interpreter aborts the process.
+        del self.team
+        gc.collect()

@@ -64,6 +64,12 @@ TESTS_EQUALITY = Ops("(Not)?Equal (NOT_)?EQUAL")
 SIGN = Ops("Sign SIGN")
 BUCKETS = Ops("Bucketize BUCKETIZE")
 SEARCHES_SORTED = Ops("(Upper|Lower)Bound")
+# Ops that have no finite result, or a rule of their own, where this operand is zero.
+POLES = {
+    **dict.fromkeys(("RealDiv", "Div", "DivNoNan", "Xdivy", "Xlogy", "DIV"), 1),
+    **dict.fromkeys(("Log", "Rsqrt", "Reciprocal", "Inv", "Pow", "LOG", "RSQRT", "POW"), 0),
+}
+SHIFTS = Ops(r"Add Sub BiasAdd \w*BatchNorm\w* _?Fused\w+ ADD SUB")  # where the other operands are not data
 # The least and the greatest result, where an op has them.
 RANGES = {
     **dict.fromkeys(("Relu", "Abs", "Square", "SquaredDifference", "Sqrt", "Exp", "Softplus"), (0.0, inf)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.common.errors import MappingError
@@ -38,10 +39,11 @@ def shipped_advice(proposal: Proposal, checkpoint: Checkpoint, model: Mapping[st
 
 
 def kerashub_mapping(checkpoint: Checkpoint, model: Mapping[str, Parameter]) -> Document | None:
-    """The shipped mapping for a KerasHub backbone that fits both sides, if there is one."""
-    for path in (path for name, path in shipped_mappings().items() if name.startswith("kerashub-")):
+    """The shipped mapping for a KerasHub backbone. One that fits only the source then says what the model lacks."""
+    documents = [load_mapping(path) for name, path in shipped_mappings().items() if name.startswith("kerashub-")]
+    for target, document in product((model, None), documents):
         with suppress(MappingError):
-            make_plan(document := load_mapping(path), checkpoint, model)
+            make_plan(document, checkpoint, target)
             return document
     return None
 

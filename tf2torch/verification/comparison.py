@@ -111,13 +111,14 @@ class _Comparison:
         report.failure = _failure(checked, failed, report, verdicts)
         return report, checked
 
-    def _check_layers(self, first: CheckedRun) -> tuple[CheckedRun, dict[str, Finding]]:
+    def _check_layers(self, first: CheckedRun, is_later: bool = False) -> tuple[CheckedRun, dict[str, Finding]]:
         first = checked = without_incomparable_layers(first)
         swaps: list[Swap] = []
         if first.has_faults:
             if not self.unmapped:
                 checked, swaps = undo_swaps(first)
-            checked = check(checked.run.subject, first.run.feed, Diagnoser(Tape(self.subject.model), self.unmapped))
+            diagnoser = Diagnoser(Tape(self.subject.model), self.unmapped, agreed_before=is_later)
+            checked = check(checked.run.subject, first.run.feed, diagnoser)
         layers = {unit.name: finding for unit, finding in judge_layers(checked).items()}
         for swap in reversed(swaps):
             swap.exchange_values()  # the judge runs the model as the mapping fills it
@@ -141,7 +142,8 @@ class _Comparison:
         with keeping_state(model):
             for inputs, _ in recorded[:call]:
                 feed.with_inputs(inputs, model).call(model)
-            checked, found = self._check_layers(check(subject, feed.with_inputs(recorded[call][0], model)))
+            run = check(subject, feed.with_inputs(recorded[call][0], model))
+            checked, found = self._check_layers(run, is_later=True)
         found_outputs = {pair.source: finding for pair, finding in checked.outputs.items()}
         for known, new in ((layers, found), (outputs, found_outputs)):
             for name, finding in new.items():

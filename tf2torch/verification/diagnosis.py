@@ -58,6 +58,7 @@ class Diagnoser:
 
     tape: Tape
     unmapped_weights: Mapping[str, Guess]  # for each unit whose weights are not the ones that the mapping gives
+    agreed_before: bool = False  # on another call, so that a change to every value cannot be the fix
 
     def in_layer(self, call: Call, use: Use, inputs: list[Tensor], match: Match) -> Diagnosis:
         span, unit = use.spans[0], call.unit
@@ -141,7 +142,7 @@ class Diagnoser:
         tape = self.tape
         history = tape.history(goal := tape.recorder.name_of(actual))
         ops = _ops_on_stretch(flow, values, tape.count_weights(history))
-        original = Original(ops, flow)
+        original = Original(ops, flow, self.agreed_before)
         for faults, wanted in [*((1, option) for option in options), (_MAX_FAULTS, options[0])]:
             if found := _search(tape, goal, history, original, wanted, MARGIN * floor, faults):
                 return _proved(found[0], relative_error(actual, wanted), found[1])

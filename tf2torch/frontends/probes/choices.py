@@ -14,6 +14,7 @@ from tf2torch.frontends.trace import Choice
 from tf2torch.graph import Function, Graph, Node, node_name, op_table
 
 Test = Literal["clip", "clipped", "above", "below", "equal", "buckets"]
+_LARGEST_EPSILON = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +134,20 @@ def _is_variance(graph: Graph, difference: Node) -> bool:
     if [term.kind for term in terms] != ["Mean", "Square"]:
         return False
     return [graph.source_of(term.inputs[0]).kind for term in terms] == ["Square", "Mean"]
+
+
+def zeros_reach_a_pole(graph: Graph, inputs: Iterable[str]) -> bool:
+    """Whether zeros in the input may get to a division or a logarithm, shifted by no more than an epsilon."""
+
+    def shifts(node: Node) -> bool:
+        others = (graph.constant(tensor) for tensor in node.inputs if node_name(tensor) not in data)
+        return any(value is None or value.size != 1 or abs(value.item()) > _LARGEST_EPSILON for value in others)
+
+    data = data_nodes(graph, inputs)
+    nodes = [node for node in graph.nodes.values() if node.name in data]
+    unshifted = data - graph.downstream(node.name for node in nodes if node.kind in op_table.SHIFTS and shifts(node))
+    poles = (node for node in nodes if node.kind in op_table.POLES)
+    return any(node_name(node.inputs[op_table.POLES[node.kind]]) in unshifted for node in poles)
 
 
 def before_clips(graph: Graph, tensor: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from tf2torch.common.boxes import Shape
 from tf2torch.common.dtypes import Array
 from tf2torch.common.text import some
-from tf2torch.frontends.probes.choices import Site, before_clips
+from tf2torch.frontends.probes.choices import Site, before_clips, zeros_reach_a_pole
 from tf2torch.frontends.probes.domains import Domain, by_channel, has_recurrence, sites_reached
 from tf2torch.frontends.probes.scales import channels_of
 from tf2torch.frontends.probes.search import Inputs, Search
@@ -224,13 +224,28 @@ def scales(search: Search) -> None:
         if not search.coverage.is_complete:
             inputs = _scaled(search, floats, scale, shift)
             search.offer(_scale_text(scale, shift), inputs, only_if_new=True, only_if_steady=True)
-    if not search.coverage.is_complete and not search.is_large and all(d.padding is None for d in floats):
-        zeros = {domain.name: np.zeros(domain.shape, domain.dtype) for domain in floats}
+
+
+def zeros(search: Search) -> None:
+    """Silence and blank features. A missing epsilon or guard shows on nothing else."""
+    floats = _scalable(search)
+    if not floats or any(domain.padding is not None for domain in floats):
+        return
+    tensors = [search.graph.inputs[domain.name] for domain in floats]
+    has_pole = not search.values_are_given and zeros_reach_a_pole(search.graph, tensors)
+    if has_pole or not (search.coverage.is_complete or search.is_large):
         # Only the last row is cleared where there are several, so that the outputs keep their usual size.
         inputs = search.draw()
-        for name, values in zeros.items():
-            values[:-1] = inputs[name][:-1]
-        search.offer("a row of zeros", inputs | zeros, only_if_new=True, only_if_steady=True)
+        for domain in floats:
+            inputs[domain.name] = np.concatenate([inputs[domain.name][:-1], np.zeros_like(inputs[domain.name][-1:])])
+        search.offer("a row of zeros", inputs, only_if_new=not has_pole, only_if_steady=True)
+    if has_pole and not search.is_large:
+        inputs = search.draw()
+        for domain in floats:
+            # Every third value, so that some zeros meet values that are not.
+            is_cleared = np.arange(prod(domain.shape)).reshape(domain.shape) % 3 == floats.index(domain) % 3
+            inputs[domain.name] = np.where(is_cleared, 0, inputs[domain.name]).astype(domain.dtype)
+        search.offer("scattered zeros", inputs, only_if_steady=True)
 
 
 def _scalable(search: Search) -> list[Domain]:
@@ -318,4 +333,4 @@ def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int])
 
 
 # A change of size opens another session, so the kinds that keep the size come first.
-KINDS: tuple[Callable[[Search], None], ...] = (padded_steps, integer_ranges, tokens, edges, scales, sizes, many_rows)
+KINDS = (padded_steps, integer_ranges, tokens, edges, scales, zeros, sizes, many_rows)

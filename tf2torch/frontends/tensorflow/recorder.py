@@ -70,9 +70,11 @@ def record_trace(
             except RunFailure as failure:
                 failures.append(failure)
     others = ", and other sizes failed too" if len(tries) > 1 else ""
+    takes_text = any(one.dtype == "string" for one in model.inputs or ())
+    behind = f", or --input-tensor with {some(model.inner_inputs)}" if takes_text and model.inner_inputs else ""
     raise Tf2TorchError(
         f"{failures[0]}\nIts input was {describe(tries[0])}{others}. "
-        "Pass --input-shape or --input with what the model expects."
+        f"Pass --input-shape or --input with what the model expects{behind}."
     )
 
 

@@ -44,7 +44,7 @@ def make_plain(model: nn.Module, keep_norms: bool = False) -> nn.Module:
             weight = getattr(module, name).detach().clone()
             if hasattr(norm, "remove"):
                 norm.remove(module)
-                del module._forward_pre_hooks[next(k for k, v in module._forward_pre_hooks.items() if v is norm)]
+                _drop_hooks(module, norm)
             else:
                 # torch's own removal changes the class, which a copy of the model shares with the original.
                 module._modules["parametrizations"].pop(name)  # type: ignore[operator, union-attr]
@@ -53,6 +53,14 @@ def make_plain(model: nn.Module, keep_norms: bool = False) -> nn.Module:
             del module._modules["parametrizations"]
             module.__class__ = type(module).__bases__[0]
     return model
+
+
+def _drop_hooks(module: nn.Module, norm: object) -> None:
+    """torch's own removal misses the hook for loading, which it has wrapped."""
+    for hooks in (module._forward_pre_hooks, module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if norm in (hook, getattr(getattr(hook, "hook", hook), "fn", None)):
+                del hooks[key]
 
 
 def _norms(module: Any) -> list[tuple[str, Any]]:

@@ -46,6 +46,9 @@ def _pairs(model: Any, weights: list[Tensor]) -> list[tuple[str, Any, Tensor | N
         if not held and layer.weights:  # a layer that nested models share is stored at one of its places
             places = [place for place, other in layers.items() if other.name == layer.name and place in below]
             held = below[places[0]] if len(places) == 1 else []
+        if not all(hasattr(one, "assign") for one in layer.weights):  # tf-keras lists a vocabulary among them
+            pairs.append((f"{scope}/vocabulary", None, None))
+            continue
         names = plain_names([str(getattr(one, "path", one.name)).partition(":")[0] for one in layer.weights])
         found = [_only_match(name, tuple(one.shape), held) for name, one in zip(names, layer.weights, strict=True)]
         for name, variable, match in zip(names, layer.weights, found, strict=True):

@@ -29,6 +29,7 @@ from tf2torch.readers.storage import computed
 
 _KERAS1_GATES = {"LSTM": "ifco", "GRU": "zrh", "ConvLSTM2D": "ifco"}
 _KERAS1_WEIGHTS = {"kernel": "W", "recurrent_kernel": "U", "bias": "b"}
+_LEARNED_SETTINGS = frozenset({"bin_boundaries", "vocabulary", "idf_weights"})
 _NOT_FOR_KERAS = ("_regularizer", "_constraint", "trainable", "theano_padding", "cudnn_weights")
 _LEGACY_HARD_SIGMOID = "legacy_hard_sigmoid"
 
@@ -181,9 +182,14 @@ class _Layers:
             settings.pop("dropout", None)  # Keras 1 had it, for training
         if node.kind.startswith("SpatialDropout"):
             settings.pop("noise_shape", None)
+        learned = {name: t.read().tolist() for name, t in node.weights.items() if name in _LEARNED_SETTINGS}
+        if "bin_boundaries" in learned:
+            settings["num_bins"] = None
+        if "vocabulary" in learned:
+            learned["vocabulary"] = [one.decode() if isinstance(one, bytes) else one for one in learned["vocabulary"]]
         try:
             return getattr(self.keras.layers, node.kind)(
-                name=node.name.replace("/", "_"), **map_leaves(setting, settings)
+                name=node.name.replace("/", "_"), **map_leaves(setting, settings) | learned
             )
         except (TypeError, ValueError) as error:
             raise _Unsupported(short_message(error)) from error
@@ -194,6 +200,8 @@ class _Layers:
             for inner_node, inner in parts:
                 self._fill(inner_node, inner, gates)
             return
+        if _LEARNED_SETTINGS & node.weights.keys():
+            return  # the layer was built with them
         unused = dict(node.weights)
         for variable in layer.weights:
             names = _stored_names(node, variable.path)

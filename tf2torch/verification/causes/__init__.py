@@ -33,6 +33,7 @@ class Original:
 
     ops: list[DataOp]
     flow: Flow
+    agreed_before: bool = False  # on another call, so that a change to every value cannot be the fix
 
     def operand(self, op: DataOp, position: int) -> Tensor:
         """An op's input, whether it was recorded or is a constant. Raises LookupError if it is neither."""

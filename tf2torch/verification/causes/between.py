@@ -27,6 +27,7 @@ from tf2torch.verification.tape import Tape
 _NEARBY = 12
 _MERGES = {"Mul": "mul", "Sub": "sub", "Maximum": "maximum", "Minimum": "minimum"}
 _CLIP_NAMES = frozenset({"clamp", "clip", "clamp_min", "clamp_max"})
+_ROOT_NAMES = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "sqrt", "std"})
 _RECTIFIER_NAMES = frozenset({"relu6", "hardtanh"})  # they clip too
 _ACTIVATION_NAMES = frozenset(
     {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish", "tanh", "elu",
@@ -51,11 +52,12 @@ def between_guesses(
     tape: Tape, goal: str, history: list[TorchOp], original: Original, wanted: Tensor
 ) -> Iterator[Guess]:
     """`original` has TensorFlow's ops between the same layers, and `wanted` is what they gave."""
-    ops, flow, clips = original.ops, original.flow, clips_in(original.ops)
+    ops, flow = original.ops, original.flow
     slopes = [slope for slope in dict.fromkeys([*numbers_in(ops, "alpha"), 0.2, 0.3, 0.1, 0.01]) if 0 < slope < 1]
     # One input may not tell two activations apart, as with ReLU and ReLU6. TensorFlow's own op is tried first.
-    activations = {name: _ACTIVATIONS[name] for op in ops if (name := f"F.{op.kind.lower()}") in _ACTIVATIONS}
-    activations |= _ACTIVATIONS | {
+    theirs = {name: _ACTIVATIONS[name] for op in ops if (name := f"F.{op.kind.lower()}") in _ACTIVATIONS}
+    activations = theirs | _ACTIVATIONS
+    activations |= {
         f"F.leaky_relu with negative_slope={slope:g}": partial(functional.leaky_relu, negative_slope=slope)
         for slope in slopes
     }
@@ -71,6 +73,7 @@ def between_guesses(
         fix = "dropout is active before it. Call model.eval(), and pass training=self.training to F.dropout"
         yield Guess("training_mode", fix, lambda: tape.without(goal, history, random))
     steps = [step for step in history if step.inputs and step.outputs and step.outputs[0] in tape.values]
+    roots = {step.outputs[0] for step in steps if step.kind in _ROOT_NAMES}
     for step in steps:
         result, x = step.outputs[0], tape.values[step.inputs[0]]
         for cause, fix, compute in chain(
@@ -83,7 +86,7 @@ def between_guesses(
         ):
             yield Guess(cause, fix, patch(result, compute))
         if step.kind in _CLIP_NAMES | _RECTIFIER_NAMES:
-            for code, clip in clips.items():
+            for code, clip in clips_in(ops, step.inputs[0] in roots).items():
                 yield Guess("clip", f"the `{step.kind}` before it should be {code}", patch(result, clip, x))
         if step.kind in _CLIP_NAMES:
             yield Guess("clip", f"TensorFlow has no `{step.kind}` before it. Remove that", patch(result, x.clone))
@@ -92,12 +95,13 @@ def between_guesses(
                 fix = f"the `{step.kind}` before it should be {name}"
                 yield Guess("activation", fix, patch(result, function, x))
             yield Guess("activation", f"TensorFlow has no `{step.kind}` before it. Remove that", patch(result, x.clone))
-    for value, (code, clip) in product(floats, clips.items()):
-        fix = f"TensorFlow clips {names.get(value, 'a value before it')}. Add {code} there"
-        yield Guess("clip", fix, patch(value, clip, tape.values[value]))
+    for value in floats:
+        for code, clip in clips_in(ops, value in roots).items():
+            fix = f"TensorFlow clips {names.get(value, 'a value before it')}. Add {code} there"
+            yield Guess("clip", fix, patch(value, clip, tape.values[value]))
     for value in floats:
         x = tape.values[value]
-        if tape.label(value) == INPUT:
+        if tape.label(value) == INPUT and not original.agreed_before:
             yield from _reversed_channels(value, x)
             yield from _other_range(goal, tape.values[goal], wanted)
             for recorded in (flow.value(name) for op in ops[:8] for name in op.outputs if name in flow.shapes):
@@ -108,7 +112,7 @@ def between_guesses(
         # An activation may be written out by hand, as the tanh form of GELU often is.
         alike = [n for n in floats[:_NEARBY] if tape.order[n] > tape.order[value] and tape.values[n].shape == x.shape]
         by_hand = alike if tape.label(value) else []
-        for name, function in activations.items():
+        for name, function in (theirs if original.agreed_before else activations).items():
             fix = f"TensorFlow applies {name} after {names.get(value, 'the previous layer')}"
             yield Guess("activation", f"{fix}. Add it", patch(value, function, x))
             for later in by_hand:

@@ -15,11 +15,16 @@ from tf2torch.verification.causes import Options, Original, shortest
 from tf2torch.verification.tape import Tape
 
 
-def clips_in(ops: list[DataOp]) -> dict[str, Callable[[Tensor], Tensor]]:
-    """By their code. Those with both limits come first, since one input may reach only one of the two."""
+def clips_in(ops: list[DataOp], after_root: bool = False) -> dict[str, Callable[[Tensor], Tensor]]:
+    """By their code. Those with both limits come first, since one input may reach only one of the two.
+
+    `after_root` is for a norm, where TensorFlow may have clipped its square.
+    """
+    squares = {value for op in ops if after_root and op.kind in ("Sqrt", "Rsqrt") for value in op.inputs}
 
     def limits(kind: str) -> list[float | None]:
-        found = (c[0] for op in ops if op.kind in (kind, "ClipByValue") for c in op.constants if len(c) == 1)
+        clips = [(op, c[0]) for op in ops if op.kind in (kind, "ClipByValue") for c in op.constants if len(c) == 1]
+        found = (max(limit, 0) ** 0.5 if squares.intersection(op.outputs) else limit for op, limit in clips)
         return [*dict.fromkeys(map(shortest, found)), None]
 
     pairs = [(low, high) for low, high in product(limits("Maximum"), limits("Minimum")) if low != high]

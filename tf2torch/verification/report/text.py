@@ -125,7 +125,7 @@ def remarks(report: Report) -> list[str]:
         found += [f"Condition: {condition}. Declare it under `interface:`." for condition in report.conditions]
     if report.agrees:
         for probe in (probe for probe in report.probes if probe.status == "warning"):
-            found.append(f"Warning: On {probe.description}, {probe.detail}. A sound port may differ there.")
+            found.append(f"Warning: On {probe.description}, {probe.detail}. Use the port only without such inputs.")
     return list(dict.fromkeys([*found, *(f"Warning: {warning}" for warning in report.warnings)]))
 
 

@@ -184,7 +184,7 @@ def _results(b: Builder, outputs: Sequence[Any], states: Sequence[Code], is_sequ
 @layer("SimpleRNN GRU LSTM RNN", f"cell {_CELL} {_TF1} {_LOOP}", arguments=f"{_CALL} training")
 def recurrent(b: Builder, node: Layer) -> list[Value]:
     (x, mask, initial), loop = _sequence(b), node.attrs
-    if loop["stateful"] and node.version == (0, 0):
+    if loop.get("stateful") and node.version == (0, 0):
         b.remark("TFLite keeps a state until you reset its variables. The port starts each call from zeros in")
         loop = {**loop, "stateful": False}
     steps, last, states = _one_way(b, node, loop, x, mask, initial)
