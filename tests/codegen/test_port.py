@@ -188,6 +188,18 @@ def test_frozen_layers_and_dropout_survive_the_tracing_of_a_lambda(rng, tmp_path
     assert [weight.requires_grad for weight in port.load().parameters()] == [False, False, True, True]
 
 
+def test_a_function_without_a_converter_is_ported_from_its_ops(rng, tmp_path):
+    import tf_keras
+
+    image = tf_keras.Input((5, 5, 3))
+    x = tf.nn.local_response_normalization(tf_keras.layers.Conv2D(6, 3)(image), 2)
+    model = tf_keras.Model(image, tf_keras.layers.Dropout(0.25)(x))
+    randomise(model, rng).save(tmp_path / "m.h5")
+    result = tf2torch.port(tmp_path / "m.h5", tmp_path / "net")
+    assert result and result.report, result
+    assert "nn.Dropout(0.25)" in (tmp_path / "net/model.py").read_text()
+
+
 def test_a_sampled_output_is_ported_and_not_compared(rng, tmp_path):
     import keras
 

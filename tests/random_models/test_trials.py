@@ -22,6 +22,11 @@ def test_right_twins_pass_and_mutants_that_differ_do_not(seed, tmp_path):
     assert not misses, "\n".join(map(str, misses))
 
 
+def test_square_inputs_that_come_channels_first_are_offered_their_layout(tmp_path):
+    (twin,) = Bench(200055, tmp_path).trials(0, ["flat"])
+    assert twin.outcome == "right", str(twin)
+
+
 @pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2"])  # a loose mask; a fault after a hand-written GRU
 def test_mutants_that_are_hard_to_locate(name, tmp_path):
     seed, style, draw = name.split("/")

@@ -11,7 +11,7 @@ from typing import Any
 from tf2torch.checkpoint import Checkpoint, SourceKind
 from tf2torch.codegen.translate import translate
 from tf2torch.codegen.translation import Translation
-from tf2torch.common.errors import SourceError
+from tf2torch.common.errors import SourceError, Tf2TorchError
 from tf2torch.common.recording_options import RecordingOptions
 from tf2torch.common.text import some
 from tf2torch.frontends.tensorflow.state import state_updates
@@ -37,12 +37,29 @@ def translation_of(checkpoint: Checkpoint, options: RecordingOptions) -> Transla
     # A signature with other names may also compute something else than the Keras model does.
     if listed and (ops is None or ({*listed.inputs}, {*listed.outputs}) == ({*ops.inputs}, {*ops.outputs})):
         translation = _with_notes(listed, checkpoint)
-        if not (translation.problems or translation.unfinished) or not (is_saved_model or options.allow_code):
+        if not (translation.problems or translation.unfinished):
             return translation
+        if not (is_saved_model or options.allow_code):
+            return _traced_functions(translation, listed, checkpoint, options) or translation
     ops = ops or op_graph(checkpoint, options)
     assert isinstance(ops, Program)
     _restore_dropout(ops, dropout_layers(checkpoint.local) if is_saved_model else {})
     return _from_ops(ops, checkpoint, options, listed or _listed(checkpoint))
+
+
+def _traced_functions(
+    failed: Translation, listed: Graph, checkpoint: Checkpoint, options: RecordingOptions
+) -> Translation | None:
+    """A function of TensorFlow or Keras that has no converter may be made of ops that have one."""
+    if failed.unfinished or not all(problem.kind.startswith(("tf.", "ops.")) for problem in failed.problems):
+        return None
+    with suppress(Tf2TorchError):
+        ops = op_graph(checkpoint, options)
+        assert isinstance(ops, Program)
+        _restore_dropout(ops, {})
+        traced = _from_ops(ops, checkpoint, options, listed)
+        return None if traced.problems else traced
+    return None
 
 
 def _listed(checkpoint: Checkpoint) -> Graph | None:

@@ -17,7 +17,7 @@ from tf2torch.replay.links import expected_output, finished_output
 from tf2torch.replay.measure import relative_error, tensors_in
 from tf2torch.replay.outputs import OutputPair, last_of_each_shape
 from tf2torch.replay.patched_run import Patch, PatchedRun, run_patched
-from tf2torch.verification.layers import CheckedRun, check
+from tf2torch.verification.layers import CheckedRun
 
 _ALIKE = 1e-4
 _FITS = 1e-5
@@ -31,14 +31,30 @@ class _Affine(NamedTuple):
     is_reversed: bool = False
 
 
-def propose(checked: CheckedRun, declared: Interface) -> Interface | None:
-    """The declarations with what would remove the faults at the model's two ends. The caller must verify it."""
+def proposals(checked: CheckedRun, declared: Interface) -> Iterator[Interface]:
+    """The declarations with what may remove the faults at the model's two ends. The caller must verify each."""
+    if checked.with_status("mismatch"):
+        yield from _with_channels_first(checked.run, declared)
+    if found := _with_fitted_ends(checked, declared):
+        yield found
+
+
+def _with_channels_first(run: PatchedRun, declared: Interface) -> Iterator[Interface]:
+    """With as many steps as channels, an input that the model takes channels first also runs in other layouts."""
+    flow, turned = run.subject.flow, {}
+    for name, link in run.feed.interface.inputs.items():
+        stated = declared.inputs.get(name, Link())
+        shape = () if link.absent else flow.shapes[link.tensor or flow.trace.graph.inputs[name]]
+        if len(shape) == 3 and shape[1] == shape[2] and link.layout != CHANNELS_FIRST and not stated.layout:
+            turned[name] = replace(stated, layout=CHANNELS_FIRST)
+    for names in dict.fromkeys([tuple(turned), *((name,) for name in turned)]) if turned else ():
+        yield declared.updated(Interface({name: turned[name] for name in names}, {}))
+
+
+def _with_fitted_ends(checked: CheckedRun, declared: Interface) -> Interface | None:
     run = checked.run
     faults = [checked.findings[unit] for unit in checked.with_status("mismatch")]
     links = run.feed.interface.inputs.items()
-    if turned := [name for name, link in links if faults and not link.absent and _is_transposed(run, link)]:
-        first = {name: replace(declared.inputs.get(name, Link()), layout=CHANNELS_FIRST) for name in turned}
-        return declared.updated(Interface(first, {}))
     if not run.is_complete or any(finding.place != "input" for finding in faults):
         return None
     inputs, outputs = {}, {}
@@ -57,20 +73,6 @@ def propose(checked: CheckedRun, declared: Interface) -> Interface | None:
                 return None
             outputs[pair.source] = found
     return declared.updated(Interface(inputs, outputs)) if inputs or outputs else None
-
-
-def _is_transposed(run: PatchedRun, link: Link) -> bool:
-    """With as many steps as channels, an input that the model takes channels first also runs as it is."""
-    fed = run.feed.values[str(link.to)]
-    if link.layout != SAME or fed.ndim != 3 or fed.shape[1] != fed.shape[2]:
-        return False
-    turned = replace(run.feed, values={**run.feed.values, str(link.to): fed.mT.contiguous()})
-    return _faults(check(run.subject, turned)) < _faults(check(run.subject, run.feed))
-
-
-def _faults(checked: CheckedRun) -> float:
-    findings = (*checked.findings.values(), *checked.outputs.values())
-    return sum(finding.status == "mismatch" for finding in findings) if checked.run.is_complete else math.inf
 
 
 def _input_link(run: PatchedRun, name: str, link: Link) -> Link | None:
