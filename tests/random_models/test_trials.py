@@ -27,7 +27,8 @@ def test_square_inputs_that_come_channels_first_are_offered_their_layout(tmp_pat
     assert twin.outcome == "right", str(twin)
 
 
-@pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2"])  # a loose mask; a fault after a hand-written GRU
+# A loose mask; a fault after a hand-written GRU; a missing threshold before a maximum.
+@pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2", "200103/list/5"])
 def test_mutants_that_are_hard_to_locate(name, tmp_path):
     seed, style, draw = name.split("/")
     twin, mutant = Bench(int(seed), tmp_path).trials(1, [style], int(draw))

@@ -61,6 +61,7 @@ CLIPS = Ops("Maximum Minimum ClipByValue MAXIMUM MINIMUM")  # their limits are o
 SPLITS_ABOVE = Ops("Greater LessEqual GREATER LESS_EQUAL")  # the limit itself goes with the values below it
 SPLITS_BELOW = Ops("Less GreaterEqual LESS GREATER_EQUAL")
 TESTS_EQUALITY = Ops("(Not)?Equal (NOT_)?EQUAL")
+EXTREMES = Ops("Max Min REDUCE_M(AX|IN)")  # over an axis
 SIGN = Ops("Sign SIGN")
 BUCKETS = Ops("Bucketize BUCKETIZE")
 SEARCHES_SORTED = Ops("(Upper|Lower)Bound")

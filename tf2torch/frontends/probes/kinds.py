@@ -14,6 +14,7 @@ from tf2torch.frontends.probes.choices import Site, before_clips, zeros_reach_a_
 from tf2torch.frontends.probes.domains import Domain, by_channel, has_recurrence, sites_reached
 from tf2torch.frontends.probes.scales import channels_of
 from tf2torch.frontends.probes.search import Inputs, Search
+from tf2torch.graph import op_table
 
 _KEPT_SHARES = (0.25, 0.75, 0.0, 1.0)  # of the steps, row by row. At least one step is kept
 _BESIDE = 1e-3  # how near to an edge, relative to its size
@@ -300,6 +301,12 @@ def many_rows(search: Search) -> None:
         if not search.coverage.is_complete and (floats := _scalable(search)):
             wide = _scaled(search, floats, _WIDE, 0, shapes)
             search.offer(f"a batch of {rows}, scaled by {_WIDE}", wide, only_if_steady=True)
+        # The maximum over a long axis hides what happens to all the other values.
+        short = _resized(search, rows, lambda size, *_: max(size // 3, min(size, 2)))
+        if short != shapes and any(node.kind in op_table.EXTREMES for node in search.graph.nodes.values()):
+            for scale in (1, 10) if _scalable(search) else (1,):
+                inputs = _scaled(search, _scalable(search), scale, 0, short)
+                search.offer(f"{rows} short inputs" + f", scaled by {scale}" * (scale > 1), inputs, only_if_steady=True)
         return
 
 
