@@ -31,7 +31,7 @@ class Oracle:
     def errors(self, model, layout, readings=()):
         """The worst relative error in each case: infinite for NaN or another shape, and None if the model raises.
 
-        The outputs have the inputs' layout, or else any of `readings`.
+        The outputs have the inputs' layout, or else any of `readings`. Each input may then have a layout of its own.
         """
         for calls, answers in zip(self.cases, self.answers, strict=True):
             try:
@@ -59,7 +59,8 @@ class Oracle:
         # So is one with time first, if it has a layer that works so.
         has_time_first = any(isinstance(m, RNNCellBase) or not getattr(m, "batch_first", True) for m in model.modules())
         layouts = ["last", "first", "time"] if has_time_first else ["last", "first"]
-        if any(agrees(self.errors(model, given, layouts)) for given in layouts):
+        for_each_input = itertools.product(layouts, repeat=len(self.cases[0][0]))
+        if any(agrees(self.errors(model, given, layouts)) for given in for_each_input):
             return "rearranged", errors
         return "different", errors
 
@@ -90,7 +91,8 @@ def _arranged(x, layout):
 
 
 def _call_torch(model, inputs, layout):
-    tensors = [torch.tensor(_arranged(x, layout)) for x in inputs]
+    layouts = [layout] * len(inputs) if isinstance(layout, str) else layout
+    tensors = [torch.tensor(_arranged(x, own)) for x, own in zip(inputs, layouts, strict=True)]
     with torch.no_grad():
         outputs = model(*(x if x.is_floating_point() else x.long() for x in tensors))
     if isinstance(outputs, dict):

@@ -47,6 +47,7 @@ class Judge:
 
     def __init__(self, subject: Subject) -> None:
         self.model, self._original = _fresh_copy(subject.model), subject.model
+        self._subject = subject
         self._trace, self._epsilon, self._device = subject.flow.trace, subject.epsilon, subject.flow.device
         self._summing_error = subject.flow.summing_error(self._trace.ops)  # TensorFlow's own, in long sums
 
@@ -78,7 +79,17 @@ class Judge:
                 for name, check in checks.items():
                     if check in waiting:
                         check.add_noise(finished_output(outputs[name], links[name], result[name]))
+        self._allow_for_sums(verdict)
         return verdict
+
+    def _allow_for_sums(self, verdict: Verdict) -> None:
+        """A long sum of nearly equal terms drifts much further than the first call's did."""
+        for number, checks in enumerate(verdict.checks if self._summing_error else ()):
+            waiting = [check for check in checks.values() if check.may_be_rounding and not check.is_discrete]
+            if waiting and (trace := self._trace.in_full(verdict.probe, number)):
+                drift = self._subject.for_trace(trace).flow.summing_error(trace.ops)
+                for check in waiting:
+                    check.floor = max(check.floor, drift)
 
     def recorded(self, probe: Probe, feed: Feed) -> list[tuple[_Values, _Values]] | None:
         """TensorFlow's inputs and outputs in each call. None if the interface needs a value that the trace lacks."""

@@ -297,10 +297,11 @@ def many_rows(search: Search) -> None:
         masked = {domain: domain.padding for domain in search.varied if domain.padding is not None}
         if not search.offer(f"a batch of {rows}", _padded(search, masked, _at_the_end, shapes)):
             continue
-        # A limit that no probe has reached may at least be approached.
-        if not search.coverage.is_complete and (floats := _scalable(search)):
-            wide = _scaled(search, floats, _WIDE, 0, shapes)
-            search.offer(f"a batch of {rows}, scaled by {_WIDE}", wide, only_if_steady=True)
+        # A limit that no probe has reached may at least be approached. One that was may have had a saturated output.
+        if floats := _scalable(search):
+            scale = 10 if search.coverage.is_complete else _WIDE
+            wide = _scaled(search, floats, scale, 0, shapes)
+            search.offer(f"a batch of {rows}, scaled by {scale}", wide, only_if_steady=True)
         # The maximum over a long axis hides what happens to all the other values.
         short = _resized(search, rows, lambda size, *_: max(size // 3, min(size, 2)))
         if short != shapes and any(node.kind in op_table.EXTREMES for node in search.graph.nodes.values()):
@@ -319,11 +320,11 @@ def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator
     if not resizable:
         yield [grown(1, 0)]
         return
-    # From 32, these give every remainder by 2, 3 and 4, and both parities after each of the first strides.
-    yield [grown(batch, 1, 7, 3), grown(2, 1, 7, 3), grown(2, 1)]
-    yield [grown(1, 2, 12, 6), grown(1, 16, 0), grown(1, 32, 0), grown(2, 2), grown(2, 32)]
+    # From any size, each axis gets every remainder by 2, 3 and 4, and both parities after a stride of 2, 3, 4 or 6.
+    yield [grown(batch, 5, 7, 3), grown(2, 5, 7, 3), grown(2, 5)]
+    yield [grown(1, 2, 10, 10), grown(1, 16, 0), grown(1, 32, 0), grown(2, 2), grown(2, 32)]
     if not search.is_large:
-        yield [grown(2, 11, 1, 5, by_input=2), grown(2, 11, 1, 5)] if resizable > 1 else [grown(2, 11, 2, 5)]
+        yield [grown(2, 7, 5, 5, by_input=2), grown(2, 7, 5, 5)] if resizable > 1 else [grown(2, 7, 5, 5)]
 
 
 def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int]) -> dict[str, Shape]:
