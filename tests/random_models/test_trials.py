@@ -22,13 +22,15 @@ def test_right_twins_pass_and_mutants_that_differ_do_not(seed, tmp_path):
     assert not misses, "\n".join(map(str, misses))
 
 
-def test_square_inputs_that_come_channels_first_are_offered_their_layout(tmp_path):
-    (twin,) = Bench(200055, tmp_path).trials(0, ["flat"])
+@pytest.mark.parametrize("seed", [200055, 400059])  # two inputs; an input and an output
+def test_square_ends_that_come_channels_first_are_offered_their_layout(seed, tmp_path):
+    (twin,) = Bench(seed, tmp_path).trials(0, ["flat"])
     assert twin.outcome == "right", str(twin)
 
 
-# A loose mask; a fault after a hand-written GRU; a missing threshold before a maximum.
-@pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2", "200103/list/5"])
+# A loose mask; a fault after a hand-written GRU; a missing threshold before a maximum; padding behind a stride of 3;
+# padding that mixes up height and width.
+@pytest.mark.parametrize("name", ["1002/blocks/11", "1023/flat/2", "200103/list/5", "300005/flat/2", "400001/blocks/0"])
 def test_mutants_that_are_hard_to_locate(name, tmp_path):
     seed, style, draw = name.split("/")
     twin, mutant = Bench(int(seed), tmp_path).trials(1, [style], int(draw))

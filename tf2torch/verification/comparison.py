@@ -6,13 +6,11 @@ The interface is fixed first. Then the judge tries every probe. The layer check 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from torch import nn
 
 from tf2torch.checkpoint import Checkpoint
-from tf2torch.common.errors import NoFeedError
 from tf2torch.frontends.torch.state import keeping_state
 from tf2torch.frontends.trace import Trace
 from tf2torch.plan import Plan
@@ -30,7 +28,7 @@ from tf2torch.verification.interface import as_code, settle
 from tf2torch.verification.judge import Judge, Verdict
 from tf2torch.verification.layers import CheckedRun, LayerChecker, check, judge_layers, without_incomparable_layers
 from tf2torch.verification.outputs import output_findings, probe_result
-from tf2torch.verification.proposals import proposals
+from tf2torch.verification.proposals import propose
 from tf2torch.verification.report import Finding, Report
 from tf2torch.verification.report.text import number
 from tf2torch.verification.swaps import Swap, undo_swaps
@@ -65,11 +63,8 @@ def compare(
 
         comparison = _Comparison(replace(subject, units=units), judge, plan, unmapped, checkpoint.location)
         report, checked = comparison.report(declared)
-        for proposal in () if report.agrees else proposals(checked, declared):
-            with suppress(NoFeedError):
-                if comparison.report(proposal)[0].agrees:
-                    report.proposed_interface = proposal.as_yaml()
-                    break
+        if not report.agrees and (proposal := propose(checked, declared, comparison.agrees)):
+            report.proposed_interface = proposal.as_yaml()
     report.warnings = list(dict.fromkeys([*warnings, *report.warnings]))
     report.strict, report.coverage = strict, trace.coverage
     return report
@@ -82,6 +77,10 @@ class _Comparison:
     plan: Plan
     unmapped: Mapping[str, Guess]
     source: str
+
+    def agrees(self, declared: Interface) -> tuple[bool, CheckedRun]:
+        report, checked = self.report(declared)
+        return report.agrees, checked
 
     def report(self, declared: Interface) -> tuple[Report, CheckedRun]:
         """The report under these declarations, and the layer check of the first call."""

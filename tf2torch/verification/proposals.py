@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, permutations
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tf2torch.common.errors import NoFeedError
 from tf2torch.plan.interface import ACTIVATIONS, CHANNELS_FIRST, RESHAPED, REVERSED, SAME, Interface, Link
 from tf2torch.replay.call import Call
 from tf2torch.replay.links import expected_output, finished_output
@@ -31,12 +33,20 @@ class _Affine(NamedTuple):
     is_reversed: bool = False
 
 
-def proposals(checked: CheckedRun, declared: Interface) -> Iterator[Interface]:
-    """The declarations with what may remove the faults at the model's two ends. The caller must verify each."""
-    if checked.with_status("mismatch"):
-        yield from _with_channels_first(checked.run, declared)
-    if found := _with_fitted_ends(checked, declared):
-        yield found
+def propose(
+    checked: CheckedRun, declared: Interface, verify: Callable[[Interface], tuple[bool, CheckedRun]]
+) -> Interface | None:
+    """The declarations with what removes the faults at the model's two ends, if `verify` finds that they do."""
+    if (fitted := _with_fitted_ends(checked, declared)) and verify(fitted)[0]:
+        return fitted
+    for turned in _with_channels_first(checked.run, declared) if checked.with_status("mismatch") else ():
+        with suppress(NoFeedError):
+            agrees, again = verify(turned)
+            if agrees:
+                return turned
+            if (fitted := _with_fitted_ends(again, turned)) and verify(fitted)[0]:
+                return fitted
+    return None
 
 
 def _with_channels_first(run: PatchedRun, declared: Interface) -> Iterator[Interface]:

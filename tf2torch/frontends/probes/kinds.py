@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import ceil, prod
 
 import numpy as np
@@ -302,13 +303,24 @@ def many_rows(search: Search) -> None:
             scale = 10 if search.coverage.is_complete else _WIDE
             wide = _scaled(search, floats, scale, 0, shapes)
             search.offer(f"a batch of {rows}, scaled by {scale}", wide, only_if_steady=True)
-        # The maximum over a long axis hides what happens to all the other values.
-        short = _resized(search, rows, lambda size, *_: max(size // 3, min(size, 2)))
-        if short != shapes and any(node.kind in op_table.EXTREMES for node in search.graph.nodes.values()):
-            for scale in (1, 10) if _scalable(search) else (1,):
-                inputs = _scaled(search, _scalable(search), scale, 0, short)
-                search.offer(f"{rows} short inputs" + f", scaled by {scale}" * (scale > 1), inputs, only_if_steady=True)
+        if any(node.kind in op_table.EXTREMES for node in search.graph.nodes.values()):
+            _short_inputs(search, 3 * rows)
         return
+
+
+def _short_inputs(search: Search, rows: int) -> None:
+    """The maximum over a long axis hides what happens to all the other values."""
+    floats = _scalable(search)
+    for part in (3, 4):
+        short = _resized(search, rows, partial(_shortened, part))
+        if short != _resized(search, rows, lambda size, *_: size):
+            for scale in (1, 10) if floats else (1,):
+                description = f"{rows} inputs of 1/{part} the length" + f", scaled by {scale}" * (scale > 1)
+                search.offer(description, _scaled(search, floats, scale, 0, short), only_if_steady=True)
+
+
+def _shortened(part: int, size: int, *_: int) -> int:
+    return max(size // part, min(size, 2))
 
 
 def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator[list[dict[str, Shape]]]:
@@ -321,10 +333,11 @@ def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator
         yield [grown(1, 0)]
         return
     # From any size, each axis gets every remainder by 2, 3 and 4, and both parities after a stride of 2, 3, 4 or 6.
-    yield [grown(batch, 5, 7, 3), grown(2, 5, 7, 3), grown(2, 5)]
-    yield [grown(1, 2, 10, 10), grown(1, 16, 0), grown(1, 32, 0), grown(2, 2), grown(2, 32)]
+    # Any two axes differ in parity both ways round.
+    yield [grown(batch, 5, 2, 7), grown(2, 5, 2, 7), grown(2, 5)]
+    yield [grown(1, 2, 7, 5), grown(1, 16, 0), grown(1, 32, 0), grown(2, 2), grown(2, 32)]
     if not search.is_large:
-        yield [grown(2, 7, 5, 5, by_input=2), grown(2, 7, 5, 5)] if resizable > 1 else [grown(2, 7, 5, 5)]
+        yield [grown(2, 7, 5, 2, by_input=2), grown(2, 7, 5, 2)] if resizable > 1 else [grown(2, 7, 5, 2)]
 
 
 def _resized(search: Search, batch: int, resize: Callable[[int, int, int], int]) -> dict[str, Shape]:
