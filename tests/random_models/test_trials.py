@@ -22,8 +22,8 @@ def test_right_twins_pass_and_mutants_that_differ_do_not(seed, tmp_path):
     assert not misses, "\n".join(map(str, misses))
 
 
-@pytest.mark.parametrize("seed", [200055, 400059])  # two inputs; an input and an output
-def test_square_ends_that_come_channels_first_are_offered_their_layout(seed, tmp_path):
+@pytest.mark.parametrize("seed", [200055, 400059, 500096])  # two inputs; both ends; a free axis
+def test_right_twins_with_as_many_steps_as_channels(seed, tmp_path):
     (twin,) = Bench(seed, tmp_path).trials(0, ["flat"])
     assert twin.outcome == "right", str(twin)
 

@@ -56,6 +56,14 @@ def _returns_channels_first(run: PatchedRun) -> bool:
     return any(s not in ours and (s[0], s[-1], *s[1:-1]) in ours for s in shapes if len(s) > 2)
 
 
+def _other_probes_tell_the_axes(flow: Flow, value: str) -> bool:
+    """A free axis may be as long as the channels by chance. The judge then sees the layout at the other sizes."""
+    names = [name for name, tensor in flow.trace.graph.outputs.items() if tensor == value]
+    probes = (probe for probe in flow.trace.probes if not probe.only_warns)
+    shapes = (probe.calls[0].outputs[name].shape for probe in probes for name in names)
+    return any(len(set(shape[1:])) > 1 for shape in shapes)
+
+
 def pair_outputs(run: PatchedRun) -> list[OutputPair]:
     """One for each of TensorFlow's outputs, in their order, but none for those that are declared absent."""
     graph, ours = run.subject.flow.trace.graph, dict(tensors_in(run.output))
@@ -211,6 +219,8 @@ def _layouts(
     if rank > 2:
         is_fed_so = CHANNELS_FIRST in fed and (rank > 3 or not last)
         reasons[CHANNELS_FIRST] = is_convolved or is_fed_so or _returns_channels_first(run)
+        if not reasons[CHANNELS_FIRST] and recorded.movedim(-1, 1).shape == recorded.shape:
+            reasons[CHANNELS_FIRST] = _other_probes_tell_the_axes(flow, value)
     if rank > 4 or (rank == 4 and CHANNELS_AFTER_TIME in fed):
         reasons[CHANNELS_AFTER_TIME] = CHANNELS_AFTER_TIME in fed
     if (rank > 2 and _runs_time_first(run.subject.model)) or (rank > 1 and TIME_FIRST in fed):

@@ -315,12 +315,14 @@ def _short_inputs(search: Search, rows: int) -> None:
         short = _resized(search, rows, partial(_shortened, part))
         if short != _resized(search, rows, lambda size, *_: size):
             for scale in (1, 10) if floats else (1,):
-                description = f"{rows} inputs of 1/{part} the length" + f", scaled by {scale}" * (scale > 1)
+                description = f"{rows} inputs of about 1/{part} the length" + f", scaled by {scale}" * (scale > 1)
                 search.offer(description, _scaled(search, floats, scale, 0, short), only_if_steady=True)
 
 
-def _shortened(part: int, size: int, *_: int) -> int:
-    return max(size // part, min(size, 2))
+def _shortened(part: int, size: int, axis: int, _: int) -> int:
+    """Each axis is odd for one part, and even for the next."""
+    short = max(size // part, 2)
+    return min(short + (short + axis + part) % 2, size)
 
 
 def _size_groups(search: Search, free: list[tuple[int | None, ...]]) -> Iterator[list[dict[str, Shape]]]:
