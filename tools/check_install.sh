@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs the committed tree from a wheel, from a git URL and without a compiler, into fresh environments
-# without TensorFlow or torch, and migrates a CenterNet checkpoint with each.
-#   tools/check_install.sh [CHECKPOINT_FOLDER]      PYTHON=python3.10 chooses the interpreter
+# without TensorFlow or torch, and with each migrates a CenterNet checkpoint and ports a Keras file.
+#   tools/check_install.sh [CHECKPOINT_FOLDER [KERAS_FILE]] PYTHON=python3.10 chooses the interpreter
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 checkpoint=$(cd "${1:-$root/../shared/centernet/odapi}" && pwd)
+model=$(realpath "${2:-$root/../shared/corpus/keras_h5/mini_xception}")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -24,8 +25,9 @@ for package in dist/*.whl "git+file://$root" ./clone; do
         exit 1
     fi
     [ "$package" = ./clone ] || env/bin/python -c 'import tf2torch.plan._kernels'
-    test -s "$(echo env/lib/*/site-packages)/tf2torch/reports/page.js"
+    test -s "$(echo env/lib/*/site-packages)/tf2torch/verification/report/page.js"
     cp -r "$checkpoint" run && chmod -R u+w run
     (cd run && ../env/bin/tf2torch migrate --mapping centernet.yaml && test -s centernet.safetensors)
+    env/bin/tf2torch port "$model" -o run/net && test -s run/net/model.py -a -s run/net/model.safetensors
     echo "OK: $package"
 done
