@@ -28,6 +28,7 @@ for package in dist/*.whl "git+file://$root" ./clone; do
     test -s "$(echo env/lib/*/site-packages)/tf2torch/verification/report/page.js"
     cp -r "$checkpoint" run && chmod -R u+w run
     (cd run && ../env/bin/tf2torch migrate --mapping centernet.yaml && test -s centernet.safetensors)
-    env/bin/tf2torch port "$model" -o run/net && test -s run/net/model.py -a -s run/net/model.safetensors
+    env/bin/tf2torch port "$model" -o run/net
+    test -s run/net/model.py -a -s run/net/model.safetensors
     echo "OK: $package"
 done

@@ -60,11 +60,11 @@ def test_free_axes_get_odd_even_and_unequal_sizes(keras, tmp_path):
     model, source = saved_stack(keras, tmp_path, (None, None, 3), keras.layers.Conv2D(2, 3, 2, "same"))
     trace = recorded(source, tmp_path)
     shapes = {values.shape for values in fed(trace)}
-    assert {(height % 2, width % 2) for _, height, width, _ in shapes if height != width} == {(1, 1), (0, 0), (1, 0)}
+    assert {(height % 2, width % 2) for _, height, width, _ in shapes} == {(0, 0), (0, 1), (1, 0), (1, 1)}
     assert {shape[0] for shape in shapes} == {1, 2, 3, 65}
     assert_probes_are_true(trace, model)
-    last = trace.in_full(trace.probes[-2])
-    assert last.shapes[last.ops[0].outputs[0]] == (2, 22, 17, 2)
+    last = trace.in_full(trace.probes[-3])
+    assert last.shapes[last.ops[0].outputs[0]] == (2, 20, 19, 2)
     assert {values.shape for values in fed(recorded(source, tmp_path, input_shape=(1, 8, 8, 3)))} == {(1, 8, 8, 3)}
 
 

@@ -17,7 +17,6 @@ from tf2torch.api.arguments import PathLike, opened
 from tf2torch.api.computed import as_layers_use_it
 from tf2torch.api.keywords import public, with_flags
 from tf2torch.api.migrate import migrate
-from tf2torch.api.verify import verify
 from tf2torch.checkpoint import Checkpoint
 from tf2torch.checkpoint.computed import computed_notes
 from tf2torch.codegen.rendering import Rendering, render
@@ -168,6 +167,8 @@ def _verify(result: Port, checkpoint: Checkpoint, draft: Path, name: str, record
     try:
         if missing:
             raise Tf2TorchError(f"That needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}")
+        from tf2torch.api.verify import verify
+
         with _own_modules():
             result.report = with_flags(verify)(
                 checkpoint,
