@@ -74,11 +74,11 @@ def test_the_folder_works_without_tensorflow_or_tf2torch(cli, small, rng, tmp_pa
     assert_close(np.load("net/y.npy"), small(image))
 
 
-def test_without_tensorflow_the_port_is_marked_as_unverified(small, tmp_path):
-    run = "sys.modules['tensorflow'] = None; from tf2torch.cli import main; sys.exit(main(sys.argv[2:]))"
+def test_without_either_framework_the_port_is_marked_as_unverified(small, tmp_path):
+    run = "sys.modules.update(tensorflow=None, torch=None); from tf2torch.cli import main; sys.exit(main(sys.argv[2:]))"
     command = [sys.executable, "-c", WITHOUT + run, "keras", "port", "m.keras", "-o", "net"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.startswith("UNVERIFIED") and "pip install tensorflow" in done.stdout
+    assert done.stdout.startswith("UNVERIFIED") and "pip install tensorflow torch" in done.stdout
     assert (tmp_path / "net/model.py").read_text().startswith("# UNVERIFIED")
 
 
