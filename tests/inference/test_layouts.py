@@ -256,3 +256,22 @@ def test_named_heads_returned_in_the_other_order(tmp_path, rng, are_joined):
     result = tf2torch.infer_mapping(saved(original, tmp_path, rng), port)
     assert set(result.undecided) == ({"mean", "spread"} if are_joined else set())
     assert are_joined or "- {from: mean, to: mean," in result.text
+
+
+def test_rows_that_make_up_for_a_transposed_output_are_reported(rng, tmp_path):
+    import keras
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(9), keras.layers.Reshape((3, 3))])
+    model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
+    model.save(tmp_path / "m.keras")
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 9)
+
+        def forward(self, x):
+            return self.fc(x).view(-1, 3, 3).mT
+
+    inference = tf2torch.infer_mapping(tmp_path / "m.keras", Net())
+    assert any("the rows of fc were reordered" in note for note in inference.notes)

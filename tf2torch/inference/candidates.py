@@ -284,8 +284,11 @@ def _variants(trial: TrialConversion, link: Link, context: LayoutContext) -> Ite
         yield candidate("the order of its rows", True, rows=rows)
 
 
+ROWS_CHANNELS_FIRST = "(s c) ... -> (c s) ..."
+
+
 def _channels_first(channels: int) -> Ops:
-    return [rearrange("(s c) ... -> (c s) ...", c=channels)]
+    return [rearrange(ROWS_CHANNELS_FIRST, c=channels)]
 
 
 def _fused_orders(link: Link, context: LayoutContext, shape: Shape) -> Iterator[Ops]:

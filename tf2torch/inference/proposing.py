@@ -11,6 +11,7 @@ from torch import nn
 from tf2torch.common.text import count, some
 from tf2torch.frontends.torch.state import state_of
 from tf2torch.inference.assembly import Assembler, Assembly
+from tf2torch.inference.candidates import ROWS_CHANNELS_FIRST
 from tf2torch.inference.differences import explain_missing
 from tf2torch.inference.fewer_rows import with_rows_selected
 from tf2torch.inference.layers import Link, Pairs, Part, SourceLayer, TargetLayer, WeightedLayer, links_of
@@ -97,6 +98,12 @@ class ProposalBuilder:
             )
         if any(key.endswith(("weight_g", "weight_orig")) or ".parametrizations." in f".{key}" for key in self._state):
             self.notes.append("Remove weight_norm and other parametrisations, and apply them again after loading.")
+        # This also makes up for a stray transpose after the layer, which the user would then never learn of.
+        if reordered := [str(rule["to"]) for rule in assembly.flat if ROWS_CHANNELS_FIRST in str(rule.get("ops"))]:
+            self.notes.append(
+                f"Warning: the rows of {some(reordered)} were reordered, since torch reshapes that output with "
+                "its axes in another order than TensorFlow's. If that is not meant, correct the model and map again."
+            )
         self._leave_out(proposal, buffers, skipped, unused)
 
         for layer in dict.fromkeys(part.layer for part in targets if part.layer in self._reasons):
